@@ -1,0 +1,1 @@
+//! An RDMA data-path engine.
