@@ -1,1 +1,64 @@
-//! A software ConnectX.
+//! A software ConnectX that runs under the stock libibverbs and libmlx5.
+//!
+//! It stands where the kernel and the card would be, so a program cannot tell it from a card and
+//! needs no change to use it. There are three ways to start it:
+//!
+//! - `LD_PRELOAD=libmlx5_softnic.so COMMAND` gives any program the device `mlx5_0`.
+//! - [`install`] does the same for a Rust program that links this crate.
+//! - [`SoftDevice`] plugs one more device, for one test to configure, step and inspect.
+//!
+//! ```
+//! use mlx5_softnic::{Link, PortConfig, SoftDevice};
+//!
+//! let device = SoftDevice::builder().port(PortConfig::new(Link::Roce)).stepped().plug()?;
+//! // Open `device.name()` with libibverbs, post work, and then:
+//! device.step();
+//! assert_eq!(device.live_objects().total(), 0);
+//! # Ok::<(), mlx5_softnic::Error>(())
+//! ```
+//!
+//! Start it before the first verbs call: libibverbs decides once where to look for devices.
+//! From then on the process sees soft devices only.
+
+mod abi;
+mod card;
+mod config;
+mod device;
+mod error;
+mod fabric;
+mod hooks;
+mod host;
+mod ids;
+mod kernel;
+mod lease;
+mod memlock;
+mod memory;
+mod soft_device;
+mod sysfs;
+
+pub use config::{GidKind, Link, PortConfig};
+pub use error::Error;
+pub use kernel::LiveObjects;
+pub use soft_device::{SoftDevice, SoftDeviceBuilder};
+
+/// Turns the hooks on and plugs `mlx5_0`, configured by the `MLX5_SOFTNIC_*` variables.
+///
+/// Any thread may call it, any number of times.
+///
+/// # Errors
+///
+/// A variable has a bad value, a directory cannot be used, or libibverbs has already been called.
+pub fn install() -> Result<(), Error> {
+    host::activate()?;
+    host::plug_default()
+}
+
+/// Steps every stepped device, and returns the sum of what [`SoftDevice::step`] would.
+///
+/// C programs call it as `size_t mlx5_softnic_step(void)`.
+pub fn step() -> usize {
+    host::stepped_devices()
+        .iter()
+        .map(|device| device.step())
+        .sum()
+}

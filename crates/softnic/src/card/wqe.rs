@@ -1,0 +1,409 @@
+//! Decodes work queue entries. Any bytes at all give a value or a named fault.
+
+use std::net::Ipv6Addr;
+
+use super::{
+    keys::Access,
+    port::{GlobalPath, Path},
+    qp::Transport,
+};
+use crate::{
+    fabric::{Operation, Remote},
+    ids::{Address, Key, Lid, MASK_24, Qpn, Srqn},
+};
+
+/// A send queue is a ring of blocks, and a WQE's size is counted in units.
+pub const BLOCK: usize = 64;
+pub const UNIT: usize = 16;
+
+const NOP: u8 = 0x00;
+const SEND_INVALIDATE: u8 = 0x01;
+const WRITE: u8 = 0x08;
+const WRITE_IMMEDIATE: u8 = 0x09;
+const SEND: u8 = 0x0a;
+const SEND_IMMEDIATE: u8 = 0x0b;
+const READ: u8 = 0x10;
+const COMPARE_SWAP: u8 = 0x11;
+const FETCH_ADD: u8 = 0x12;
+const UMR: u8 = 0x25;
+
+const INLINE: u32 = 1 << 31;
+const END_OF_LIST: Key = Key(0x100);
+
+/// What is wrong with a WQE.
+pub type Fault = &'static str;
+
+/// The first unit of a send WQE.
+#[derive(Clone, Copy, Debug)]
+pub struct Control {
+    pub modifier: u8,
+    pub index: u16,
+    pub opcode: u8,
+    pub qpn: Qpn,
+    pub units: usize,
+    pub fenced: bool,
+    pub signalled: bool,
+    pub solicited: bool,
+    pub immediate: [u8; 4],
+}
+
+impl Control {
+    pub fn decode(unit: &[u8; UNIT]) -> Self {
+        let flags = unit[11];
+        Self {
+            modifier: unit[0],
+            index: be16(unit, 1),
+            opcode: unit[3],
+            qpn: Qpn(be32(unit, 4) >> 8),
+            units: usize::from(unit[7] & 0x3f),
+            fenced: flags & 0xe0 != 0,
+            signalled: flags & 0x08 != 0,
+            solicited: flags & 0x02 != 0,
+            immediate: field(unit, 12),
+        }
+    }
+
+    pub fn blocks(&self) -> u16 {
+        self.units.div_ceil(BLOCK / UNIT).max(1) as u16
+    }
+}
+
+/// One entry of a gather or scatter list.
+#[derive(Clone, Copy, Debug)]
+pub struct Segment {
+    pub key: Key,
+    pub address: Address,
+    pub length: u32,
+}
+
+impl Segment {
+    fn decode(unit: &[u8]) -> Self {
+        let length = match be32(unit, 0) & !INLINE {
+            0 => 1 << 31,
+            length => length,
+        };
+        Self {
+            length,
+            key: Key(be32(unit, 4)),
+            address: Address(be64(unit, 8)),
+        }
+    }
+
+    pub fn part(self, offset: u32, length: u32) -> Option<Self> {
+        let address = Address(self.address.0.checked_add(offset.into())?);
+        (offset.checked_add(length)? <= self.length).then_some(Self {
+            address,
+            length,
+            ..self
+        })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Data {
+    Inline(Vec<u8>),
+    List(Vec<Segment>),
+}
+
+impl Data {
+    pub fn length(&self) -> u64 {
+        match self {
+            Self::Inline(bytes) => bytes.len() as u64,
+            Self::List(list) => capacity(list),
+        }
+    }
+}
+
+pub fn capacity(list: &[Segment]) -> u64 {
+    list.iter().map(|segment| u64::from(segment.length)).sum()
+}
+
+/// The destination that a UD or DC request names.
+#[derive(Clone, Copy, Debug)]
+pub struct AddressVector {
+    /// A DC access key, or a Q_Key in the upper half.
+    pub key: u64,
+    pub qpn: Qpn,
+    pub mac: [u8; 6],
+    rate_and_level: u8,
+    lid: Lid,
+    has_grh: bool,
+    global: Option<GlobalPath>,
+}
+
+impl AddressVector {
+    fn decode(reader: &mut Reader<'_>) -> Result<Self, Fault> {
+        let base = reader.take(1)?;
+        let mut vector = Self {
+            key: be64(base, 0),
+            qpn: Qpn(be32(base, 8) & MASK_24),
+            mac: [0; 6],
+            rate_and_level: base[12],
+            lid: Lid(be16(base, 14)),
+            has_grh: false,
+            global: None,
+        };
+        let extended = base[8] & 0x80 != 0;
+        if extended {
+            let rest = reader.take(2)?;
+            let word = be32(rest, 12);
+            vector.mac = field(rest, 4);
+            vector.has_grh = word & 1 << 30 != 0;
+            vector.global = Some(GlobalPath {
+                traffic_class: rest[10],
+                hop_limit: rest[11],
+                source_index: (word >> 20) as u8,
+                flow_label: word & 0xf_ffff,
+                gid: Ipv6Addr::from(field::<16>(rest, 16)),
+            });
+        }
+        Ok(vector)
+    }
+
+    /// On Ethernet the header is always global, and the level field holds a priority.
+    pub fn path(&self, ethernet: bool) -> Path {
+        Path {
+            lid: self.lid,
+            service_level: (self.rate_and_level & 0xf) >> u8::from(ethernet),
+            global: self.global.filter(|_| ethernet || self.has_grh),
+            ..Path::default()
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Destination {
+    Connected,
+    Srq(Srqn),
+    Vector(AddressVector),
+}
+
+#[derive(Clone, Debug)]
+pub struct Message {
+    pub destination: Destination,
+    pub operation: Operation,
+    pub data: Vec<Data>,
+}
+
+impl Message {
+    pub fn length(&self) -> u64 {
+        self.data.iter().map(Data::length).sum()
+    }
+
+    /// Where the answer to a read or an atomic goes.
+    pub fn scatter_list(&self) -> &[Segment] {
+        match self.data.first() {
+            Some(Data::List(list)) => list,
+            _ => &[],
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Bind {
+    pub target: Segment,
+    pub start: Address,
+    pub access: Access,
+}
+
+/// A UMR that binds or frees a window.
+#[derive(Clone, Debug)]
+pub struct WindowUpdate {
+    pub key: Key,
+    pub variant: u8,
+    pub qp: Option<Qpn>,
+    pub check_free: bool,
+    pub check_qp: bool,
+    pub bind: Option<Bind>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Task {
+    Nothing,
+    Message(Message),
+    Window(WindowUpdate),
+}
+
+impl Task {
+    /// `body` is everything after the control segment.
+    pub fn decode(transport: Transport, control: &Control, body: &[u8]) -> Result<Self, Fault> {
+        let mut reader = Reader(body);
+        match control.opcode {
+            _ if control.units == 0 => Err("its size is zero"),
+            _ if control.modifier != 0 => Err("its opcode modifier is not zero"),
+            NOP => Ok(Self::Nothing),
+            UMR if transport != Transport::Datagram => {
+                // On XRC, `ibv_post_send` leaves the SRQ segment out of a UMR, and `ibv_wr_*` may not.
+                if transport == Transport::XrcInitiator && control.units % 4 == 1 {
+                    reader.take(1)?;
+                }
+                decode_window_update(control, &mut reader).map(Self::Window)
+            }
+            _ => decode_message(transport, control, &mut reader).map(Self::Message),
+        }
+    }
+}
+
+fn decode_message(
+    transport: Transport,
+    control: &Control,
+    reader: &mut Reader<'_>,
+) -> Result<Message, Fault> {
+    let offered = match control.opcode {
+        SEND | SEND_IMMEDIATE => true,
+        WRITE | WRITE_IMMEDIATE => transport != Transport::Datagram,
+        SEND_INVALIDATE | READ | COMPARE_SWAP | FETCH_ADD => transport.is_reliable(),
+        _ => false,
+    };
+    if !offered {
+        return Err("its opcode is not one of this transport's");
+    }
+    let destination = match transport {
+        Transport::Datagram | Transport::DcInitiator => {
+            Destination::Vector(AddressVector::decode(reader)?)
+        }
+        Transport::XrcInitiator => Destination::Srq(Srqn(be32(reader.take(1)?, 0) & MASK_24)),
+        _ => Destination::Connected,
+    };
+    let operation = match control.opcode {
+        SEND => Operation::Send(None),
+        SEND_IMMEDIATE => Operation::Send(Some(control.immediate)),
+        SEND_INVALIDATE => Operation::SendInvalidate(Key(u32::from_be_bytes(control.immediate))),
+        WRITE => Operation::Write(reader.remote()?, None),
+        WRITE_IMMEDIATE => Operation::Write(reader.remote()?, Some(control.immediate)),
+        READ => Operation::Read(reader.remote()?),
+        atomic => {
+            let (target, operands) = (reader.remote()?, reader.take(1)?);
+            let (swap, compare) = (be64(operands, 0), be64(operands, 8));
+            match atomic {
+                FETCH_ADD => Operation::FetchAdd { target, add: swap },
+                _ => Operation::CompareSwap {
+                    target,
+                    compare,
+                    swap,
+                },
+            }
+        }
+    };
+    let mut data = Vec::new();
+    while !reader.0.is_empty() {
+        let count = be32(reader.0, 0);
+        if count & INLINE == 0 {
+            let segment = Segment::decode(reader.take(1)?);
+            match data.last_mut() {
+                Some(Data::List(list)) => list.push(segment),
+                _ => data.push(Data::List(vec![segment])),
+            }
+        } else if operation.fetches() {
+            return Err("a read or an atomic has inline data");
+        } else {
+            let end = 4 + (count & !INLINE) as usize;
+            data.push(Data::Inline(
+                reader.take(end.div_ceil(UNIT))?[4..end].to_vec(),
+            ));
+        }
+    }
+    Ok(Message {
+        destination,
+        operation,
+        data,
+    })
+}
+
+fn decode_window_update(control: &Control, reader: &mut Reader<'_>) -> Result<WindowUpdate, Fault> {
+    const FLAG_INLINE: u8 = 1 << 7;
+    const FLAG_CHECK_FREE: u8 = 1 << 5;
+    const FLAG_CHECK_QPN: u8 = 1 << 3;
+    const SETS_KEY_AND_FREE: u64 = 1 << 13 | 1 << 29;
+    const SETS_QPN: u64 = 1 << 14;
+    const SETS_RANGE_AND_ACCESS: u64 = 1 | 1 << 6 | 0xf << 18;
+    const CONTEXT_FREE: u8 = 1 << 6;
+
+    let (header, context) = (reader.take(3)?, reader.take(4)?);
+    let (flags, list_units, mask) = (header[0], be16(header, 4), be64(header, 8));
+    let frees = context[0] & CONTEXT_FREE != 0;
+    let expected = SETS_KEY_AND_FREE | if frees { 0 } else { SETS_RANGE_AND_ACCESS };
+    if flags & FLAG_INLINE == 0 || mask & !SETS_QPN != expected {
+        return Err("it is a UMR that neither binds nor invalidates a window");
+    }
+    if list_units != if frees { 0 } else { 4 } || reader.0.len() != usize::from(list_units) * UNIT {
+        return Err("its UMR translation list has the wrong size");
+    }
+    let bind = if frees {
+        None
+    } else {
+        let length = u32::try_from(be64(context, 24)).ok();
+        let target = length.and_then(|length| Segment::decode(reader.0).part(0, length));
+        let rights = [
+            (4, Access::REMOTE_READ),
+            (5, Access::REMOTE_WRITE),
+            (6, Access::REMOTE_ATOMIC),
+        ];
+        let granted = rights
+            .into_iter()
+            .filter(|(bit, _)| context[2] >> bit & 1 != 0);
+        Some(Bind {
+            target: target.ok_or("its window is longer than its translation entry")?,
+            start: Address(be64(context, 16)),
+            access: granted.map(|(_, right)| right).collect(),
+        })
+    };
+    let qpn = be32(context, 4) >> 8;
+    Ok(WindowUpdate {
+        key: Key(u32::from_be_bytes(control.immediate)),
+        variant: context[7],
+        qp: (mask & SETS_QPN != 0 && qpn != MASK_24).then_some(Qpn(qpn)),
+        check_free: flags & FLAG_CHECK_FREE != 0,
+        check_qp: flags & FLAG_CHECK_QPN != 0,
+        bind,
+    })
+}
+
+/// The scatter list of a receive WQE, which ends at the terminator or with the stride.
+pub fn decode_receive(units: &[u8]) -> Vec<Segment> {
+    let segments = units.chunks_exact(UNIT).map(Segment::decode);
+    segments
+        .take_while(|segment| segment.key != END_OF_LIST)
+        .collect()
+}
+
+/// The link in the first unit of an SRQ WQE.
+pub fn decode_next_index(wqe: &[u8]) -> u16 {
+    be16(wqe, 2)
+}
+
+struct Reader<'a>(&'a [u8]);
+
+impl<'a> Reader<'a> {
+    fn take(&mut self, units: usize) -> Result<&'a [u8], Fault> {
+        self.0
+            .split_off(..units * UNIT)
+            .ok_or("its size is too small for its segments")
+    }
+
+    fn remote(&mut self) -> Result<Remote, Fault> {
+        let unit = self.take(1)?;
+        Ok(Remote {
+            address: Address(be64(unit, 0)),
+            key: Key(be32(unit, 8)),
+        })
+    }
+}
+
+fn field<const N: usize>(bytes: &[u8], offset: usize) -> [u8; N] {
+    *bytes[offset..]
+        .first_chunk()
+        .expect("fields lie within the units that were taken")
+}
+
+fn be16(bytes: &[u8], offset: usize) -> u16 {
+    u16::from_be_bytes(field(bytes, offset))
+}
+
+fn be32(bytes: &[u8], offset: usize) -> u32 {
+    u32::from_be_bytes(field(bytes, offset))
+}
+
+fn be64(bytes: &[u8], offset: usize) -> u64 {
+    u64::from_be_bytes(field(bytes, offset))
+}

@@ -1,0 +1,48 @@
+//! Why a device could not be plugged.
+
+use std::{io, path::PathBuf};
+
+/// Why the soft NIC could not start.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// An environment variable has a value that means nothing.
+    #[error("{name}={value:?} is not valid: expected {expected}")]
+    Variable {
+        /// The variable.
+        name: &'static str,
+        /// What it holds.
+        value: String,
+        /// What it may hold.
+        expected: &'static str,
+    },
+    /// A builder describes a device that cannot exist.
+    #[error("invalid soft device: {0}")]
+    Config(String),
+    /// libibverbs had already chosen where to look for devices.
+    #[error(
+        "libibverbs already looks for devices in {}: start the soft NIC before the first verbs call",
+        .0.display()
+    )]
+    TooLate(PathBuf),
+    /// A directory of the soft NIC cannot be used.
+    #[error("cannot use the directory {}: {cause}", path.display())]
+    Directory {
+        /// The directory.
+        path: PathBuf,
+        /// What went wrong.
+        cause: io::Error,
+    },
+    /// The system refused a thread or a descriptor.
+    #[error("cannot start the soft NIC: {0}")]
+    System(io::Error),
+}
+
+impl Error {
+    pub(crate) fn directory(path: impl Into<PathBuf>) -> impl FnOnce(io::Error) -> Self {
+        move |cause| Self::Directory {
+            path: path.into(),
+            cause,
+        }
+    }
+}
