@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, env, net::Ipv6Addr, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, ids::Lid, lease};
+use crate::{Error, Faults, ids::Lid, lease};
 
 pub(crate) const MAX_PORTS: usize = 8;
 pub(crate) const FIRST_MULTICAST_LID: u16 = 0xc000;
@@ -135,6 +135,8 @@ pub(crate) struct DeviceConfig {
     pub without_blueflame: bool,
     pub reuse_qp_numbers: bool,
     pub fabric: Option<PathBuf>,
+    pub faults: Faults,
+    pub prints_reports: bool,
 }
 
 impl DeviceConfig {
@@ -152,6 +154,8 @@ impl DeviceConfig {
             ports: vec![PortConfig::new(link.unwrap_or(Link::InfiniBand))],
             stepped: switch("MLX5_SOFTNIC_STEPPED")?.unwrap_or(false),
             fabric: Some(fabric),
+            faults: Faults::from_environment()?,
+            prints_reports: true,
             ..Self::default()
         })
     }

@@ -150,7 +150,7 @@ impl Device {
                 .rejoin(&self.config)
                 .and_then(|()| self.spawn(&kernel))
                 .map_err(|error| {
-                    eprintln!("mlx5-softnic: {error}");
+                    crate::error::print(&error);
                     Errno::IO
                 })?;
             self.dormant.store(false, Relaxed);

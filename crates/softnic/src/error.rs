@@ -46,3 +46,10 @@ impl Error {
         }
     }
 }
+
+/// Writes a line to standard error. `eprintln!` would take a lock that a fork can leave held.
+pub(crate) fn print(message: &dyn std::fmt::Display) {
+    let line = format!("mlx5-softnic: {message}\n");
+    // With standard error closed there is nobody to tell.
+    let _ = rustix::io::write(rustix::stdio::stderr(), line.as_bytes());
+}

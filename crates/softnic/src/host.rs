@@ -112,7 +112,7 @@ pub fn start_preloaded() {
     process::follow_fork_and_exit();
     let activated = host().activate(false);
     if let Err(error) = activated.and_then(|()| plug_default()) {
-        eprintln!("mlx5-softnic: {error}");
+        crate::error::print(&error);
     }
 }
 

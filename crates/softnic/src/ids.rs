@@ -46,6 +46,23 @@ newtypes! {
 /// Queue numbers, sequence numbers and consumer indices are 24 bits wide.
 pub const MASK_24: u32 = 0xff_ffff;
 
+/// From here on, QP numbers are those of XRC targets that a fabric's processes share.
+pub const FIRST_SHARED_QPN: u32 = 1 << 23;
+/// An SRQ number starts with the number of its node.
+pub const SRQS_PER_NODE: u32 = 1 << 13;
+
+impl Qpn {
+    pub fn is_shared(self) -> bool {
+        self.0 >= FIRST_SHARED_QPN
+    }
+}
+
+impl Srqn {
+    pub fn node(self) -> Node {
+        Node((self.0 / SRQS_PER_NODE) as u16)
+    }
+}
+
 impl Key {
     pub fn index(self) -> u32 {
         self.0 >> 8

@@ -61,10 +61,11 @@ impl Turn {
         })
     }
 
-    /// Removes every abandoned entry whose name is `prefix` and a number.
+    /// Removes every abandoned entry whose name starts with `prefix`.
     pub fn sweep(&self, prefix: &str) {
-        for (_, path) in numbered(&self.parent, prefix) {
-            if !is_held(&path) {
+        for entry in fs::read_dir(&self.parent).into_iter().flatten().flatten() {
+            let path = entry.path();
+            if entry.file_name().to_string_lossy().starts_with(prefix) && !is_held(&path) {
                 // Another user's leftovers are not ours to remove.
                 let _ = fs::remove_dir_all(&path).or_else(|_| fs::remove_file(&path));
             }

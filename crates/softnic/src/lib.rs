@@ -26,6 +26,7 @@ mod config;
 mod device;
 mod error;
 mod fabric;
+mod faults;
 mod hooks;
 mod host;
 mod ids;
@@ -35,11 +36,14 @@ mod memlock;
 mod memory;
 mod soft_device;
 mod sysfs;
+mod violation;
 
 pub use config::{GidKind, Link, PortConfig};
 pub use error::Error;
+pub use faults::Faults;
 pub use kernel::LiveObjects;
 pub use soft_device::{SoftDevice, SoftDeviceBuilder};
+pub use violation::{Rule, Violation};
 
 /// Turns the hooks on and plugs `mlx5_0`, configured by the `MLX5_SOFTNIC_*` variables.
 ///

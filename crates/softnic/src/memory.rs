@@ -95,6 +95,11 @@ impl Memory {
         self.length
     }
 
+    /// Tells ranges apart by where they start.
+    pub fn identity(&self) -> usize {
+        self.start
+    }
+
     pub fn is_aligned(&self, alignment: usize) -> bool {
         self.start.is_multiple_of(alignment)
     }

@@ -3,8 +3,8 @@
 use std::{fmt, path::PathBuf, sync::Arc};
 
 use crate::{
-    Error, Link, LiveObjects, PortConfig, config::DeviceConfig, device::Device, host, ids::Qpn,
-    sysfs,
+    Error, Faults, Link, LiveObjects, PortConfig, Violation, config::DeviceConfig, device::Device,
+    faults::Injector, host, ids::Qpn, sysfs,
 };
 
 /// Describes a [`SoftDevice`].
@@ -165,6 +165,8 @@ impl SoftDevice {
     }
 
     /// Zeroes a QP's UAR page, as if the doorbells written to it had been dropped.
+    ///
+    /// They are not reported as missing.
     pub fn clear_uar_page(&self, qpn: u32) {
         self.device.lock().card.clear_uar_page(Qpn(qpn));
     }
@@ -183,6 +185,19 @@ impl SoftDevice {
             .lock()
             .card
             .hold_receive_completions(Qpn(qpn), on);
+    }
+
+    /// Takes the reports of broken rules, oldest first. Correct use gives none.
+    ///
+    /// Call it while no thread is between a post's doorbell record and its UAR write: a doorbell
+    /// that is still missing now is reported.
+    pub fn take_violations(&self) -> Vec<Violation> {
+        self.device.lock().card.take_violations()
+    }
+
+    /// Replaces the faults to inject. `Faults::default()` ends them.
+    pub fn set_faults(&self, faults: Faults) {
+        self.device.lock().card.shared.faults = Injector::new(faults);
     }
 
     /// Brings a port up or down, and raises `IBV_EVENT_PORT_ACTIVE` or `IBV_EVENT_PORT_ERR`.

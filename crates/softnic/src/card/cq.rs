@@ -14,6 +14,7 @@ use super::{
 use crate::{
     ids::{Cqn, MASK_24},
     memory::Memory,
+    violation::{Reports, Rule},
 };
 
 const CONSUMER_WORD: usize = 0;
@@ -240,7 +241,7 @@ impl Cqs {
     }
 
     /// Returns the CQs that overran.
-    pub fn publish(&mut self, timestamp: u64) -> Vec<Cqn> {
+    pub fn publish(&mut self, timestamp: u64, reports: &mut Reports) -> Vec<Cqn> {
         let mut overrun = mem::take(&mut self.with_staged);
         overrun.retain(|cqn| {
             let Some(cq) = self.queues.get_mut(cqn) else {
@@ -249,6 +250,10 @@ impl Cqs {
             cq.dead = !cq.publish(timestamp);
             if cq.dead {
                 cq.errors.raise(Event::CqError);
+                let detail = format!(
+                    "CQ {cqn:?} overran its {} slots: the card is at index {}, and the consumer index in the record is {}",
+                    cq.ring.slots(), cq.produced & MASK_24, cq.record.record(CONSUMER_WORD));
+                reports.add(Rule::CqOverrun, None, detail);
             }
             cq.dead
         });

@@ -2,11 +2,14 @@
 
 use std::net::Ipv6Addr;
 
-use super::port::{is_ipv4, is_multicast};
+use super::{
+    Card,
+    port::{is_ipv4, is_multicast},
+};
 use crate::{
     GidKind,
     config::FIRST_MULTICAST_LID,
-    fabric::{PortAddress, Request, Route, Service},
+    fabric::{Operation, PortAddress, Request, Route, Service},
     ids::{MASK_24, Qpn},
 };
 
@@ -51,7 +54,7 @@ pub fn network_header(request: &Request) -> Vec<u8> {
         return Vec::new();
     };
     let over_udp = matches!(request.route.source, PortAddress::Gid(_, GidKind::RoceV2));
-    let immediate = matches!(request.operation, crate::fabric::Operation::Send(Some(_)));
+    let immediate = matches!(request.operation, Operation::Send(Some(_)));
     let length = request.length.next_multiple_of(4)
         + TRANSPORT_OVERHEAD
         + 4 * u32::from(immediate)
@@ -96,4 +99,27 @@ fn internet_checksum(bytes: &[u8]) -> u16 {
         let (sum, carry) = sum.overflowing_add(word);
         sum + u16::from(carry)
     })
+}
+
+impl Card {
+    pub fn groups_of(&self, qpn: Qpn) -> Vec<Ipv6Addr> {
+        let joined = self
+            .groups
+            .iter()
+            .filter(|(_, members)| members.contains(&qpn));
+        joined.map(|(&group, _)| group).collect()
+    }
+
+    /// Returns whether the QP was attached.
+    pub fn detach(&mut self, qpn: Qpn, group: Ipv6Addr) -> bool {
+        let Some(members) = self.groups.get_mut(&group) else {
+            return false;
+        };
+        let was_attached = members.remove(&qpn);
+        if members.is_empty() {
+            self.groups.remove(&group);
+            self.shared.network.leave_group(group);
+        }
+        was_attached
+    }
 }

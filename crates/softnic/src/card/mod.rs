@@ -1,5 +1,6 @@
 //! The card: it reads doorbell records and rings, moves data, and writes completions.
 
+mod arrivals;
 pub mod clock;
 pub mod cq;
 mod cqe;
@@ -13,7 +14,10 @@ mod requester;
 mod responder;
 mod schedule;
 pub mod send_queue;
+mod uar;
+mod verdicts;
 pub mod wqe;
+mod xrc;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -29,14 +33,15 @@ use qp::{Qp, State};
 use receive::Srq;
 use schedule::{Records, Schedule};
 use send_queue::Pause;
+use uar::Uars;
 
 use crate::{
     Error,
     config::DeviceConfig,
-    fabric::{
-        Arrival, Header, Network, Packet, Peer, Request, Response, Route, Service, Ticket, Verdict,
-    },
+    fabric::{Network, Peer, Route, Service, Ticket},
+    faults::Injector,
     ids::{Qpn, Srqn},
+    violation::{Reports, Rule, Violation},
 };
 
 /// Copies of the WQEs consumed, for tests.
@@ -65,7 +70,10 @@ impl Recorder {
 pub struct Shared {
     pub ports: Ports,
     pub network: Network,
-    pub is_on_fabric: bool,
+    pub reports: Reports,
+    pub faults: Injector,
+    /// A port that a fault has taken down, until the kernel has announced it.
+    pub fallen_port: Option<u8>,
     pub keys: Keys,
     pub cqs: Cqs,
     pub srqs: BTreeMap<Srqn, Srq>,
@@ -86,7 +94,13 @@ impl Shared {
     }
 
     /// The devices that a packet on `route` goes to.
-    fn peers(&mut self, route: &Route, service: Service) -> Vec<Peer> {
+    fn peers(&mut self, route: &Route, service: Service, to: Qpn) -> Vec<Peer> {
+        if let Service::Xrc { srq } = service
+            && to.is_shared()
+            && let Some(owner) = self.network.reach(srq.node())
+        {
+            return vec![owner];
+        }
         if let Some(group) = datagram::group_on(route, service) {
             self.network.members(group)
         } else if self.ports.have(route.destination) {
@@ -102,6 +116,7 @@ pub struct Card {
     pub groups: BTreeMap<Ipv6Addr, BTreeSet<Qpn>>,
     pub shared: Shared,
     records: Records,
+    uars: Uars,
     /// Whether each pass ends every wait for a retry, however little time has gone by.
     counts_steps: bool,
 }
@@ -112,7 +127,12 @@ impl Card {
         let shared = Shared {
             ports,
             network,
-            is_on_fabric: config.fabric.is_some(),
+            reports: Reports {
+                kept: Vec::new(),
+                prints: config.prints_reports,
+            },
+            faults: Injector::new(config.faults.clone()),
+            fallen_port: None,
             keys: Keys::new(),
             cqs: Cqs::default(),
             srqs: BTreeMap::new(),
@@ -128,6 +148,7 @@ impl Card {
             groups: BTreeMap::new(),
             shared,
             records: Records::default(),
+            uars: Uars::new(config.stepped),
             counts_steps: config.stepped && config.fabric.is_none(),
         })
     }
@@ -139,6 +160,7 @@ impl Card {
         self.shared.cqs.stop_watching();
         self.records = Records::default();
         self.groups.clear();
+        self.uars.clear();
         for qp in self.qps.values_mut() {
             let mut inert = Qp::new(qp.number, qp.transport);
             (inert.attributes, inert.pd) = (qp.attributes.clone(), qp.pd);
@@ -158,9 +180,11 @@ impl Card {
     /// Takes in what has happened outside: packets, doorbells and the passing of time.
     pub fn look(&mut self) {
         self.shared.network.receive();
+        self.uars.begin_look();
         for qpn in self.records.changed() {
             self.read_record(qpn);
         }
+        self.uars.end_look(&self.qps, &mut self.shared.reports);
         let now = (!self.counts_steps).then_some(self.shared.clock.now);
         for (deadline, qpn) in self.shared.schedule.take_expired(now) {
             let send = self.qps.get_mut(&qpn).and_then(|qp| qp.send.as_mut());
@@ -189,7 +213,7 @@ impl Card {
         let shared = &mut self.shared;
         shared.network.flush();
         loop {
-            let overrun = shared.cqs.publish(shared.clock.cycles);
+            let overrun = shared.cqs.publish(shared.clock.cycles, &mut shared.reports);
             if overrun.is_empty() {
                 break;
             }
@@ -209,17 +233,15 @@ impl Card {
 
     /// Acts on the state that `ibv_modify_qp` asks for.
     pub fn change_state(&mut self, qpn: Qpn, state: State) {
-        if state == State::Error {
-            self.read_record(qpn);
+        match (self.qps.get(&qpn).map(|qp| qp.attributes.state), state) {
+            (_, State::Reset) => self.unwatch(qpn),
+            (_, State::Error) => self.read_record(qpn),
+            (Some(State::Reset), _) => self.watch(qpn),
+            _ => {}
         }
         let Some(qp) = self.qps.get_mut(&qpn) else {
             return;
         };
-        match (qp.attributes.state, &qp.record) {
-            _ if state == State::Reset => self.records.forget(qpn),
-            (State::Reset, Some(record)) => self.records.watch(qpn, record.clone()),
-            _ => {}
-        }
         match state {
             State::Reset => qp.reset(&mut self.shared),
             State::Error => qp.fail(&mut self.shared),
@@ -231,7 +253,7 @@ impl Card {
     }
 
     pub fn remove_qp(&mut self, qpn: Qpn) {
-        self.records.forget(qpn);
+        self.unwatch(qpn);
         if let Some(mut qp) = self.qps.remove(&qpn) {
             qp.release_held(&mut self.shared);
         }
@@ -240,31 +262,18 @@ impl Card {
         }
     }
 
-    pub fn groups_of(&self, qpn: Qpn) -> Vec<Ipv6Addr> {
-        let joined = self
-            .groups
-            .iter()
-            .filter(|(_, members)| members.contains(&qpn));
-        joined.map(|(&group, _)| group).collect()
-    }
-
-    /// Returns whether the QP was attached.
-    pub fn detach(&mut self, qpn: Qpn, group: Ipv6Addr) -> bool {
-        let Some(members) = self.groups.get_mut(&group) else {
-            return false;
-        };
-        let was_attached = members.remove(&qpn);
-        if members.is_empty() {
-            self.groups.remove(&group);
-            self.shared.network.leave_group(group);
-        }
-        was_attached
-    }
-
     pub fn clear_uar_page(&mut self, qpn: Qpn) {
         if let Some(uar) = self.qps.get(&qpn).and_then(|qp| qp.uar.as_ref()) {
-            uar.write(0, &vec![0; uar.len()]);
+            self.uars.wipe(uar);
         }
+    }
+
+    /// Takes the reports, counting every post as finished.
+    pub fn take_violations(&mut self) -> Vec<Violation> {
+        for qpn in self.uars.suspects() {
+            self.uars.judge(qpn, &mut self.shared.reports);
+        }
+        std::mem::take(&mut self.shared.reports.kept)
     }
 
     pub fn hold_receive_completions(&mut self, qpn: Qpn, on: bool) {
@@ -281,92 +290,48 @@ impl Card {
     }
 
     fn read_record(&mut self, qpn: Qpn) {
+        self.shared.schedule.wake(qpn);
         let Some(qp) = self.qps.get_mut(&qpn) else {
             return;
         };
-        if let (Some(send), Some(record)) = (&mut qp.send, &qp.record) {
-            send.posted = record.record(1) as u16;
-        }
-        self.shared.schedule.wake(qpn);
-    }
-
-    fn take_arrivals(&mut self) {
-        while let Some(arrival) = self.shared.network.next_arrival() {
-            self.shared.activity += 1;
-            match arrival {
-                Arrival::Packet(
-                    peer,
-                    Packet {
-                        header: Header::Request(request),
-                        payload,
-                    },
-                ) => {
-                    self.serve(peer, &request, &payload);
-                }
-                Arrival::Packet(
-                    peer,
-                    Packet {
-                        header: Header::Response(response),
-                        payload,
-                    },
-                ) => {
-                    if let Some(qp) = self.qps.get_mut(&response.to) {
-                        qp.take_response(&mut self.shared, peer, response, payload);
-                    }
-                }
-                Arrival::Lost(peer) => {
-                    for qp in self.qps.values_mut() {
-                        let flight = qp.send.as_ref().map(|send| &send.flight);
-                        if flight
-                            .is_some_and(|flight| flight.packets > 0 && flight.peer == Some(peer))
-                        {
-                            qp.lose(&mut self.shared);
-                        }
-                    }
-                }
-                Arrival::Garbled(error) => {
-                    eprintln!("mlx5-softnic: dropped a fabric peer: {error}")
-                }
-            }
-        }
-    }
-
-    fn serve(&mut self, peer: Peer, request: &Request, payload: &[u8]) {
-        if let Some(group) = datagram::group_of(request) {
-            for qpn in self.groups.get(&group).into_iter().flatten() {
-                let is_sender = peer == Peer::Local && *qpn == request.from;
-                if let Some(qp) = self
-                    .qps
-                    .get_mut(qpn)
-                    .filter(|qp| !(is_sender && qp.blocks_own_multicast))
-                {
-                    // Nobody is told what became of a datagram.
-                    let _ = qp.respond(&mut self.shared, request, payload);
-                }
-            }
+        let (Some(send), Some(record), Some(uar)) = (&mut qp.send, &qp.record, &qp.uar) else {
             return;
-        }
-        let outcome = match self.qps.get_mut(&request.to) {
-            Some(qp) => qp.respond(&mut self.shared, request, payload),
-            None => Err(Verdict::Dropped),
         };
-        if request.service.is_acknowledged() {
-            let (verdict, payload) = match outcome {
-                Ok(data) => (Verdict::Done, data),
-                Err(verdict) => (verdict, Vec::new()),
-            };
-            let response = Response {
-                to: request.from,
-                ticket: request.ticket,
-                verdict,
-            };
-            self.shared.network.send(
-                peer,
-                Packet {
-                    header: Header::Response(response),
-                    payload,
-                },
-            );
+        let (from, to) = (send.posted, record.record(1) as u16);
+        send.posted = to;
+        let reports = &mut self.shared.reports;
+        match qp.attributes.state {
+            _ if from == to => {}
+            state @ (State::Init | State::ReadyToReceive) => {
+                reports.add(
+                    Rule::PostedTooEarly,
+                    Some(qpn),
+                    format!("a send was posted in state {state:?}"),
+                );
+            }
+            _ => self.uars.note_post(qpn, uar, from, to, reports),
+        }
+    }
+
+    /// Starts reading the doorbells of a QP that leaves the reset state.
+    fn watch(&mut self, qpn: Qpn) {
+        if let Some(Qp {
+            record: Some(record),
+            uar: Some(uar),
+            ..
+        }) = self.qps.get(&qpn)
+        {
+            self.records.watch(qpn, record.clone());
+            self.uars.add_user(uar);
+        }
+    }
+
+    fn unwatch(&mut self, qpn: Qpn) {
+        if self.records.forget(qpn)
+            && let Some(uar) = self.qps.get(&qpn).and_then(|qp| qp.uar.as_ref())
+        {
+            self.uars.judge(qpn, &mut self.shared.reports);
+            self.uars.remove_user(uar);
         }
     }
 }

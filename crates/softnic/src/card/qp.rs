@@ -1,6 +1,6 @@
 //! A queue pair's context, and what happens to it on a change of state.
 
-use std::{collections::BTreeMap, mem};
+use std::{collections::BTreeMap, fs::File, mem};
 
 use serde::{Deserialize, Serialize};
 
@@ -100,6 +100,8 @@ pub struct Qp {
     pub blocks_own_multicast: bool,
     /// One for each handle: an XRC target may be opened many times.
     pub listeners: BTreeMap<Handle, Listener>,
+    /// Keeps a shared XRC target in existence.
+    pub hold: Option<File>,
     /// Messages that have begun to arrive. Only a DC target has more than one.
     pub arriving: BTreeMap<Origin, Reception>,
     pub established: bool,
@@ -125,6 +127,7 @@ impl Qp {
             scatters_receives: false,
             blocks_own_multicast: false,
             listeners: BTreeMap::new(),
+            hold: None,
             arriving: BTreeMap::new(),
             established: false,
             announces_drain: false,

@@ -15,6 +15,8 @@ pub struct Posted {
     pub index: u16,
     pub list: Vec<Segment>,
     pub bytes: Vec<u8>,
+    /// Whether its slot has been posted to again already.
+    pub overflowed: bool,
 }
 
 pub struct ReceiveRing {
@@ -47,6 +49,10 @@ impl ReceiveRing {
         (self.record.record(0) as u16).wrapping_sub(self.consumed)
     }
 
+    fn is_full(&self) -> bool {
+        usize::from(self.available()) >= self.slots()
+    }
+
     pub fn reset(&mut self) {
         self.consumed = 0;
     }
@@ -57,6 +63,7 @@ impl ReceiveRing {
         Some(Posted {
             index,
             list: wqe::decode_receive(&bytes),
+            overflowed: self.is_full(),
             bytes,
         })
     }
@@ -117,6 +124,7 @@ impl Srq {
         Some(Posted {
             index,
             list: wqe::decode_receive(&bytes[UNIT..]),
+            overflowed: self.ring.is_full(),
             bytes,
         })
     }

@@ -1,4 +1,4 @@
-//! The sending half of a QP: it turns WQEs into packets, and verdicts into completions.
+//! The sending half of a QP: it turns WQEs into packets.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use super::{
     Shared,
     cqe::Syndrome,
     events::Event,
-    keys::{Access, Keys, User},
+    keys::{Keys, User},
     port::{is_multicast, mac_of},
     qp::{Qp, State, Transport},
     send_queue::{Pause, Setbacks, Work},
@@ -14,17 +14,13 @@ use super::{
 };
 use crate::{
     Link,
-    fabric::{
-        Header, MAX_PAYLOAD, Operation, Packet, Peer, Refusal, Request, Response, Route, Service,
-        Verdict,
-    },
+    fabric::{Header, MAX_PAYLOAD, Operation, Packet, Request, Route, Service},
     ids::Qpn,
 };
 
 /// How much one QP leaves unacknowledged.
 const WINDOW_BYTES: u32 = 4 * MAX_PAYLOAD;
 const WINDOW_PACKETS: u32 = 256;
-const RETRY_FOREVER: u8 = 7;
 /// A Q_Key with this bit stands for the QP's own.
 const OWN_QKEY: u32 = 1 << 31;
 
@@ -32,6 +28,7 @@ const OWN_QKEY: u32 = 1 << 31;
 enum Attempt {
     Sent,
     Wait,
+    Delayed(Duration),
     Lost,
     Failed(Syndrome),
 }
@@ -58,6 +55,7 @@ impl Qp {
                 (Task::Message(_), None) => match self.send_packet(shared) {
                     Attempt::Sent => continue,
                     Attempt::Wait => return,
+                    Attempt::Delayed(delay) => return self.delay(shared, delay),
                     Attempt::Lost if idle => return self.lose(shared),
                     Attempt::Failed(syndrome) if idle => Some(syndrome),
                     Attempt::Lost | Attempt::Failed(_) => return,
@@ -94,79 +92,6 @@ impl Qp {
         }
     }
 
-    pub fn take_response(
-        &mut self,
-        shared: &mut Shared,
-        peer: Peer,
-        response: Response,
-        data: Vec<u8>,
-    ) {
-        let flight = self.send.as_ref().map(|send| &send.flight);
-        if !flight
-            .is_some_and(|f| f.packets > 0 && f.ticket == response.ticket && f.peer == Some(peer))
-        {
-            return;
-        }
-        let outcome = match response.verdict {
-            Verdict::Done => self.acknowledge(shared, data),
-            Verdict::Dropped => return self.lose(shared),
-            Verdict::NotReady { timer } => return self.wait_for_receive(shared, timer),
-            Verdict::Refused(Refusal::InvalidRequest) => Err(Syndrome::RemoteInvalidRequest),
-            Verdict::Refused(Refusal::Access) => Err(Syndrome::RemoteAccess),
-            Verdict::Refused(Refusal::Operation) => Err(Syndrome::RemoteOperation),
-        };
-        match outcome {
-            Ok(()) => shared.schedule.wake(self.number),
-            Err(syndrome) => self.fail_send(shared, syndrome),
-        }
-    }
-
-    /// Starts the transport timer, as the first packet in flight will never be acknowledged.
-    pub fn lose(&mut self, shared: &mut Shared) {
-        let timeout = self.attributes.timeout & 31;
-        self.set_back(
-            shared,
-            (timeout > 0).then(|| Duration::from_nanos(4096 << timeout)),
-        );
-        let Some(send) = self.send.as_mut().filter(|_| timeout > 0) else {
-            return;
-        };
-        shared.work += 1;
-        send.setbacks.losses += 1;
-        if send.setbacks.losses > self.attributes.retries & 7
-            && let Some(work) = send.pending.front_mut()
-        {
-            work.failure = Some(Syndrome::RetryExceeded);
-        }
-    }
-
-    fn wait_for_receive(&mut self, shared: &mut Shared, timer: u8) {
-        let Some(send) = &mut self.send else { return };
-        let allowed = self.attributes.rnr_retries & 7;
-        if allowed != RETRY_FOREVER {
-            shared.work += 1;
-            send.setbacks.not_ready += 1;
-            if send.setbacks.not_ready > allowed {
-                return self.fail_send(shared, Syndrome::RnrRetryExceeded);
-            }
-        }
-        self.set_back(shared, Some(rnr_delay(timer)));
-    }
-
-    fn set_back(&mut self, shared: &mut Shared, delay: Option<Duration>) {
-        let Some(send) = &mut self.send else { return };
-        if send.flight.packets > 0 {
-            self.attributes.send_psn = send.flight.first_psn;
-        }
-        send.rewind();
-        send.setbacks.probing = true;
-        let deadline = delay.map(|delay| shared.clock.now + delay);
-        send.setbacks.pause = deadline.map_or(Pause::Forever, Pause::Until);
-        if let Some(deadline) = deadline {
-            shared.schedule.wake_at(deadline, self.number);
-        }
-    }
-
     fn fetch(&mut self, shared: &mut Shared) -> bool {
         let port = shared.ports.get(self.attributes.port);
         let datagram = self.transport == Transport::Datagram;
@@ -191,14 +116,15 @@ impl Qp {
         true
     }
 
-    fn retire(&mut self, shared: &mut Shared, syndrome: Option<Syndrome>) {
+    pub fn retire(&mut self, shared: &mut Shared, syndrome: Option<Syndrome>) {
         if let Some(send) = &mut self.send {
+            send.audit(&mut shared.reports, self.number, self.transport);
             send.retire(shared, self.number, self.user_index, syndrome);
         }
     }
 
     /// Fails the first WQE. An unreliable QP goes on receiving.
-    fn fail_send(&mut self, shared: &mut Shared, syndrome: Syndrome) {
+    pub fn fail_send(&mut self, shared: &mut Shared, syndrome: Syndrome) {
         self.retire(shared, Some(syndrome));
         if self.transport.is_reliable() {
             self.fail(shared);
@@ -220,10 +146,22 @@ impl Qp {
         if !self.has_window_for(work) {
             return Attempt::Wait;
         }
+        if !send.delayed
+            && let Some(delay) = shared.faults.delay()
+        {
+            return Attempt::Delayed(delay);
+        }
+        if shared.faults.downs_port()
+            && let Some(port) = shared.ports.get_mut(self.attributes.port)
+        {
+            port.up = false;
+            shared.fallen_port = Some(self.attributes.port);
+        }
         let length = (work.length - work.sent).min(MAX_PAYLOAD);
         let (service, to) = self.service(message);
-        let route = self.route(shared, message, length);
-        let peers = route.map_or_else(Vec::new, |route| shared.peers(&route, service));
+        let lost = !service.is_acknowledged() && shared.faults.loses_packet();
+        let route = self.route(shared, message, length).filter(|_| !lost);
+        let peers = route.map_or_else(Vec::new, |route| shared.peers(&route, service, to));
         if !peers.iter().all(|&peer| shared.network.has_room(peer)) {
             shared.schedule.wake(self.number);
             return Attempt::Wait;
@@ -270,6 +208,7 @@ impl Qp {
         let Some(send) = &mut self.send else {
             return Attempt::Wait;
         };
+        send.delayed = false;
         let (work, flight) = (&mut send.pending[send.flight.whole], &mut send.flight);
         work.sent += length;
         let finished = work.sent == work.length;
@@ -300,7 +239,7 @@ impl Qp {
             && !(work.fetches() && send.flight.reads >= self.attributes.max_reads_out.max(1).into())
     }
 
-    fn mtu(&self) -> u32 {
+    pub fn mtu(&self) -> u32 {
         if self.transport == Transport::Datagram {
             4096
         } else {
@@ -346,52 +285,6 @@ impl Qp {
             || self.transport != Transport::Datagram && gid.is_some_and(is_multicast);
         (!misaddressed).then_some(route)
     }
-
-    /// Takes the answer to the first packet in flight.
-    fn acknowledge(&mut self, shared: &mut Shared, data: Vec<u8>) -> Result<(), Syndrome> {
-        let (user, mtu) = (self.user(), self.mtu());
-        let Some(send) = &mut self.send else {
-            return Ok(());
-        };
-        let Some(work) = send.pending.front_mut() else {
-            return Ok(());
-        };
-        let Task::Message(message) = &work.task else {
-            return Ok(());
-        };
-        let length = (work.length - work.acknowledged).min(MAX_PAYLOAD);
-        let fetches = message.operation.fetches();
-        if data.len() != if fetches { length as usize } else { 0 } {
-            return Err(Syndrome::BadResponse);
-        }
-        let list = message.scatter_list();
-        let into_cqe = send.scatters
-            && work.control.signalled
-            && work.length <= shared.cqs.scatter_limit(send.cq);
-        let landed = match (fetches, into_cqe) {
-            (false, _) => Some(()),
-            (true, false) => shared.keys.scatter(user, list, work.acknowledged, &data),
-            (true, true) => shared
-                .keys
-                .pieces(user, list, 0, length, Access::LOCAL_WRITE)
-                .map(|_| work.scattered = data),
-        };
-        landed.ok_or(Syndrome::LocalProtection)?;
-
-        shared.work += 1;
-        work.acknowledged += length;
-        send.setbacks = Setbacks::default();
-        let flight = &mut send.flight;
-        flight.first_psn = flight.first_psn.after(length, mtu);
-        flight.packets -= 1;
-        flight.bytes -= length;
-        flight.reads -= u32::from(fetches);
-        if work.acknowledged == work.length {
-            flight.whole -= 1;
-            self.retire(shared, None);
-        }
-        Ok(())
-    }
 }
 
 /// The payload of the packet that carries `offset..offset + length` of a message.
@@ -412,14 +305,4 @@ fn gather(keys: &Keys, user: User, message: &Message, offset: u32, length: u32) 
         skip -= skipped;
     }
     Some(payload)
-}
-
-/// Codes 1 to 31 run from 0.01 ms to 491.52 ms, and code 0 comes after them.
-fn rnr_delay(code: u8) -> Duration {
-    let tens_of_microseconds = match code & 31 {
-        0 => 1 << 16,
-        1 => 1,
-        code => (2 + u64::from(code & 1)) << (code / 2 - 1),
-    };
-    Duration::from_micros(10 * tens_of_microseconds)
 }

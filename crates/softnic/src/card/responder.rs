@@ -16,6 +16,7 @@ use crate::{
     fabric::{Operation, PortAddress, Refusal, Remote, Request, Service, Verdict},
     ids::{Cqn, Qpn, Srqn},
     memory::Memory,
+    violation::Rule,
 };
 
 /// Who a message comes from.
@@ -89,7 +90,7 @@ impl Qp {
         // The processes that share an XRC target stand for one host, whichever LID was dialled.
         let arrives = port.terminates(route)
             || datagram::group_of(request).is_some()
-            || matches!(self.transport, Transport::XrcTarget(_)) && shared.is_on_fabric;
+            || self.number.is_shared();
         let reaches_qp = arrives
             && port.up
             && request.largest_packet() <= port.mtu
@@ -350,6 +351,12 @@ impl Qp {
             (Receives::Nothing, None) => return None,
         };
         shared.recorder.receive(self.number, &posted.bytes);
+        if posted.overflowed {
+            let detail = "the doorbell record counts more receives than the ring holds".into();
+            shared
+                .reports
+                .add(Rule::ReceiveOverflow, Some(self.number), detail);
+        }
         Some(Reception {
             posted,
             user,

@@ -33,13 +33,16 @@ impl Records {
         });
     }
 
-    pub fn forget(&mut self, qpn: Qpn) {
-        if let Some(position) = self.positions.remove(&qpn) {
-            self.watches.swap_remove(position);
-            if let Some(moved) = self.watches.get(position) {
-                self.positions.insert(moved.qpn, position);
-            }
+    /// Returns whether the QP was watched.
+    pub fn forget(&mut self, qpn: Qpn) -> bool {
+        let Some(position) = self.positions.remove(&qpn) else {
+            return false;
+        };
+        self.watches.swap_remove(position);
+        if let Some(moved) = self.watches.get(position) {
+            self.positions.insert(moved.qpn, position);
         }
+        true
     }
 
     pub fn changed(&mut self) -> Vec<Qpn> {

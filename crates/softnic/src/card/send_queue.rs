@@ -6,18 +6,22 @@ use super::{
     Shared,
     cqe::{Cqe, Kind, Syndrome},
     qp::Transport,
-    wqe::{BLOCK, Control, Fault, Task, UNIT},
+    wqe::{BLOCK, Control, Fault, Task, UNIT, describe},
 };
 use crate::{
     fabric::{Peer, Ticket},
     ids::{Cqn, Psn, Qpn},
     memory::Memory,
+    violation::{Reports, Rule},
 };
 
 pub struct Work {
     /// The counter of its first block.
     pub index: u16,
     pub control: Control,
+    bytes: Vec<u8>,
+    /// What the decoder found wrong with it.
+    pub fault: Option<Fault>,
     pub task: Task,
     /// Takes effect once everything before it has completed.
     pub failure: Option<Syndrome>,
@@ -76,6 +80,8 @@ pub struct SendQueue {
     pub pending: VecDeque<Work>,
     pub flight: Flight,
     pub setbacks: Setbacks,
+    /// Whether a fault has delayed the next packet already.
+    pub delayed: bool,
 }
 
 impl SendQueue {
@@ -90,6 +96,7 @@ impl SendQueue {
             pending: VecDeque::new(),
             flight: Flight::default(),
             setbacks: Setbacks::default(),
+            delayed: false,
         }
     }
 
@@ -110,11 +117,12 @@ impl SendQueue {
         bytes
     }
 
-    fn control(&self, index: u16) -> Control {
+    pub fn read_wqe(&self, index: u16) -> (Control, Vec<u8>) {
         let mut unit = [0; UNIT];
         self.ring
             .read(usize::from(index) % self.blocks() * BLOCK, &mut unit);
-        Control::decode(&unit)
+        let control = Control::decode(&unit);
+        (control, self.read(index, control.units.max(1) * UNIT))
     }
 
     /// Appends the next posted WQE to `pending`, if there is one.
@@ -128,8 +136,7 @@ impl SendQueue {
         if available == 0 {
             return None;
         }
-        let control = self.control(index);
-        let bytes = self.read(index, control.units.max(1) * UNIT);
+        let (control, bytes) = self.read_wqe(index);
         let task = self
             .check(&control, qpn, available)
             .and_then(|()| Task::decode(transport, &control, &bytes[UNIT..]));
@@ -139,6 +146,8 @@ impl SendQueue {
         self.pending.push_back(Work {
             index,
             control,
+            bytes,
+            fault: task.as_ref().err().copied(),
             failure: task.is_err().then_some(Syndrome::LocalOperation),
             task: task.unwrap_or(Task::Nothing),
             length: 0,
@@ -161,6 +170,27 @@ impl SendQueue {
         } else {
             Ok(())
         }
+    }
+
+    /// Reports what is wrong with the first WQE, which is about to complete.
+    pub fn audit(&self, reports: &mut Reports, qpn: Qpn, transport: Transport) {
+        let Some(work) = self.pending.front() else {
+            return;
+        };
+        let (rule, fault) = match work.fault {
+            Some(fault) => (Rule::MalformedWqe, fault),
+            None if self.read(work.index, work.bytes.len()) == work.bytes => return,
+            None => (
+                Rule::SlotRewritten,
+                "its slot was rewritten before it completed",
+            ),
+        };
+        let (index, wqe) = (work.index, describe(transport, &work.bytes));
+        reports.add(
+            rule,
+            Some(qpn),
+            format!("the WQE at counter {index} is wrong, as {fault}: {wqe}"),
+        );
     }
 
     /// Completes the first WQE. A failure yields a CQE whether it was asked for or not.

@@ -68,6 +68,19 @@ impl Network {
         self.switch.as_ref().map(|switch| switch.poller.clone())
     }
 
+    pub fn directory(&self) -> Option<&Path> {
+        self.switch
+            .as_ref()
+            .map(|switch| switch.directory.root.as_path())
+    }
+
+    pub fn reach(&mut self, node: Node) -> Option<Peer> {
+        if node == self.node() {
+            return Some(Peer::Local);
+        }
+        self.switch.as_mut()?.reach(node).map(Peer::Remote)
+    }
+
     pub fn claim(&mut self, address: PortAddress) -> io::Result<()> {
         let Some(switch) = &mut self.switch else {
             return Ok(());

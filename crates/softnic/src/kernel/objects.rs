@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use rustix::io::Errno;
 
-use super::{Kernel, device_memory::DeviceMemory};
+use super::{Kernel, device_memory::DeviceMemory, xrc::OpenDomain};
 use crate::{
     card::receive::Domain,
     ids::{Cqn, Handle, Inode, Key, Numbers, Pdn, Qpn, Srqn},
@@ -34,7 +34,7 @@ pub enum Object {
     Qp(Qpn),
     Srq(Srqn),
     AddressHandle,
-    XrcDomain(Domain),
+    XrcDomain(OpenDomain),
     DeviceMemory(DeviceMemory),
     Uar(u32),
 }
@@ -150,7 +150,7 @@ impl Objects {
 
     pub fn domain(&self, context: Inode, handle: Handle) -> Result<Domain, Errno> {
         match self.get(context, handle, Kind::XrcDomain)? {
-            &Object::XrcDomain(domain) => Ok(domain),
+            Object::XrcDomain(open) => Ok(open.domain),
             _ => Err(Errno::INVAL),
         }
     }
@@ -292,7 +292,13 @@ impl Kernel {
         let is_open = open.is_some();
         match object {
             Object::Pd | Object::AddressHandle | Object::DeviceMemory(_) => {}
-            Object::XrcDomain(_) => {}
+            Object::XrcDomain(open) => {
+                if open.hold.map(drop).is_some()
+                    && let Some(Ok(registry)) = self.card.registry()
+                {
+                    registry.sweep();
+                }
+            }
             Object::Region { key, .. } | Object::Window(key) => shared.keys.remove(key),
             Object::Uar(page) => drop(open.and_then(|context| context.uars.remove(&page))),
             Object::Cq => {

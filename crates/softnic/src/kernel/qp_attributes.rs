@@ -14,7 +14,7 @@ use crate::{
         port::{GlobalPath, Path},
         qp::{Attributes, Receives, State, Transport},
     },
-    ids::{Handle, Lid, MASK_24, Psn, Qpn},
+    ids::{Lid, MASK_24, Psn, Qpn},
 };
 
 const STATES: [State; 7] = [
@@ -34,11 +34,28 @@ fn state(code: u8) -> Result<State, Errno> {
 impl Kernel {
     pub(super) fn modify_qp(&mut self, call: &Call) -> Result<(), Errno> {
         let request: ib_uverbs_modify_qp = call.request()?;
+        self.with_qp(call, request.qp_handle, |kernel, qpn| {
+            kernel.modify(call, qpn, &request)
+        })
+    }
+
+    pub(super) fn query_qp(&mut self, call: &Call) -> Result<(), Errno> {
+        let request: ib_uverbs_query_qp = call.request()?;
+        self.with_qp(call, request.qp_handle, |kernel, qpn| {
+            kernel.query(call, qpn)
+        })
+    }
+
+    fn modify(
+        &mut self,
+        call: &Call,
+        qpn: Qpn,
+        request: &ib_uverbs_modify_qp,
+    ) -> Result<(), Errno> {
         let mask = Mask::from_bits(request.attr_mask).ok_or(Errno::OPNOTSUPP)?;
         if mask.intersects(Mask::ALTERNATE_PATH | Mask::MIGRATION) {
             return Err(Errno::OPNOTSUPP);
         }
-        let qpn = self.objects.qp(call.context, Handle(request.qp_handle))?;
         let qp = self.card.qps.get(&qpn).ok_or(Errno::INVAL)?;
         let (transport, mut attributes) = (qp.transport, qp.attributes.clone());
         let from = attributes.state;
@@ -52,7 +69,7 @@ impl Kernel {
         {
             return Err(Errno::INVAL);
         }
-        apply(&mut attributes, &request, mask)?;
+        apply(&mut attributes, request, mask)?;
         if mask.intersects(Mask::PORT | Mask::PKEY_INDEX) {
             let port = self.ports().get(attributes.port);
             port.and_then(|port| port.pkeys.get(usize::from(attributes.pkey_index)))
@@ -83,9 +100,7 @@ impl Kernel {
         })
     }
 
-    pub(super) fn query_qp(&mut self, call: &Call) -> Result<(), Errno> {
-        let request: ib_uverbs_query_qp = call.request()?;
-        let qpn = self.objects.qp(call.context, Handle(request.qp_handle))?;
+    fn query(&self, call: &Call, qpn: Qpn) -> Result<(), Errno> {
         let qp = self.card.qps.get(&qpn).ok_or(Errno::INVAL)?;
         let attributes = &qp.attributes;
         let (max_recv_wr, max_recv_sge) = match &qp.receives {

@@ -1,9 +1,12 @@
 //! Decodes work queue entries. Any bytes at all give a value or a named fault.
 
+mod umr;
+
 use std::net::Ipv6Addr;
 
+pub use umr::WindowUpdate;
+
 use super::{
-    keys::Access,
     port::{GlobalPath, Path},
     qp::Transport,
 };
@@ -34,7 +37,7 @@ const END_OF_LIST: Key = Key(0x100);
 pub type Fault = &'static str;
 
 /// The first unit of a send WQE.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Control {
     pub modifier: u8,
     pub index: u16,
@@ -69,7 +72,7 @@ impl Control {
 }
 
 /// One entry of a gather or scatter list.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Segment {
     pub key: Key,
     pub address: Address,
@@ -99,7 +102,7 @@ impl Segment {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Data {
     Inline(Vec<u8>),
     List(Vec<Segment>),
@@ -119,7 +122,7 @@ pub fn capacity(list: &[Segment]) -> u64 {
 }
 
 /// The destination that a UD or DC request names.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct AddressVector {
     /// A DC access key, or a Q_Key in the upper half.
     pub key: u64,
@@ -171,14 +174,14 @@ impl AddressVector {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Destination {
     Connected,
     Srq(Srqn),
     Vector(AddressVector),
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Message {
     pub destination: Destination,
     pub operation: Operation,
@@ -199,25 +202,7 @@ impl Message {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
-pub struct Bind {
-    pub target: Segment,
-    pub start: Address,
-    pub access: Access,
-}
-
-/// A UMR that binds or frees a window.
-#[derive(Clone, Debug)]
-pub struct WindowUpdate {
-    pub key: Key,
-    pub variant: u8,
-    pub qp: Option<Qpn>,
-    pub check_free: bool,
-    pub check_qp: bool,
-    pub bind: Option<Bind>,
-}
-
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Task {
     Nothing,
     Message(Message),
@@ -237,7 +222,7 @@ impl Task {
                 if transport == Transport::XrcInitiator && control.units % 4 == 1 {
                     reader.take(1)?;
                 }
-                decode_window_update(control, &mut reader).map(Self::Window)
+                umr::decode(control, &mut reader).map(Self::Window)
             }
             _ => decode_message(transport, control, &mut reader).map(Self::Message),
         }
@@ -310,53 +295,21 @@ fn decode_message(
     })
 }
 
-fn decode_window_update(control: &Control, reader: &mut Reader<'_>) -> Result<WindowUpdate, Fault> {
-    const FLAG_INLINE: u8 = 1 << 7;
-    const FLAG_CHECK_FREE: u8 = 1 << 5;
-    const FLAG_CHECK_QPN: u8 = 1 << 3;
-    const SETS_KEY_AND_FREE: u64 = 1 << 13 | 1 << 29;
-    const SETS_QPN: u64 = 1 << 14;
-    const SETS_RANGE_AND_ACCESS: u64 = 1 | 1 << 6 | 0xf << 18;
-    const CONTEXT_FREE: u8 = 1 << 6;
-
-    let (header, context) = (reader.take(3)?, reader.take(4)?);
-    let (flags, list_units, mask) = (header[0], be16(header, 4), be64(header, 8));
-    let frees = context[0] & CONTEXT_FREE != 0;
-    let expected = SETS_KEY_AND_FREE | if frees { 0 } else { SETS_RANGE_AND_ACCESS };
-    if flags & FLAG_INLINE == 0 || mask & !SETS_QPN != expected {
-        return Err("it is a UMR that neither binds nor invalidates a window");
-    }
-    if list_units != if frees { 0 } else { 4 } || reader.0.len() != usize::from(list_units) * UNIT {
-        return Err("its UMR translation list has the wrong size");
-    }
-    let bind = if frees {
-        None
-    } else {
-        let length = u32::try_from(be64(context, 24)).ok();
-        let target = length.and_then(|length| Segment::decode(reader.0).part(0, length));
-        let rights = [
-            (4, Access::REMOTE_READ),
-            (5, Access::REMOTE_WRITE),
-            (6, Access::REMOTE_ATOMIC),
-        ];
-        let granted = rights
-            .into_iter()
-            .filter(|(bit, _)| context[2] >> bit & 1 != 0);
-        Some(Bind {
-            target: target.ok_or("its window is longer than its translation entry")?,
-            start: Address(be64(context, 16)),
-            access: granted.map(|(_, right)| right).collect(),
-        })
+/// A send WQE for people: decoded, and then unit by unit.
+pub fn describe(transport: Transport, bytes: &[u8]) -> String {
+    let Some((unit, body)) = bytes.split_first_chunk() else {
+        return String::new();
     };
-    let qpn = be32(context, 4) >> 8;
-    Ok(WindowUpdate {
-        key: Key(u32::from_be_bytes(control.immediate)),
-        variant: context[7],
-        qp: (mask & SETS_QPN != 0 && qpn != MASK_24).then_some(Qpn(qpn)),
-        check_free: flags & FLAG_CHECK_FREE != 0,
-        check_qp: flags & FLAG_CHECK_QPN != 0,
-        bind,
-    })
+    let control = Control::decode(unit);
+    let mut text = format!("{control:?}");
+    if let Ok(task) = Task::decode(transport, &control, body) {
+        text += &format!("\n  {task:?}");
+    }
+    for unit in bytes.chunks_exact(UNIT) {
+        let [a, b, c, d] = [0, 4, 8, 12].map(|offset| be32(unit, offset));
+        text += &format!("\n  {a:08x} {b:08x} {c:08x} {d:08x}");
+    }
+    text
 }
 
 /// The scatter list of a receive WQE, which ends at the terminator or with the stride.
