@@ -1,0 +1,1 @@
+//! The stock libmlx5, driven through plain verbs.

@@ -1,0 +1,139 @@
+//! Completions through `ibv_poll_cq`.
+
+use std::ffi::c_int;
+
+use super::RECEIVE_BIT;
+use crate::sys;
+use crate::verbs::Cq;
+use crate::work::{Arrival, Details, Fault, Lid, Notice, QpNumber, Status};
+
+const BATCH: usize = 32;
+
+/// Polls a queue whose ring is the provider's.
+pub struct Poller {
+    /// Kept between polls, since a provider writes only the fields that apply.
+    batch: Box<[sys::ibv_wc; BATCH]>,
+    timestamps: bool,
+}
+
+impl Poller {
+    pub fn new(timestamps: bool) -> Self {
+        let batch = Box::default();
+        Self { batch, timestamps }
+    }
+
+    /// Gives `each` up to one batch of completions, and tells whether there were any.
+    ///
+    /// # Safety
+    /// The provider owns the ring of `cq`, which has timestamps if this poller reads them.
+    #[inline]
+    pub unsafe fn poll(&mut self, cq: &Cq, mut each: impl FnMut(Notice)) -> bool {
+        if self.timestamps {
+            // SAFETY: passed on from the caller; a queue with timestamps is an extended one.
+            return unsafe { poll_extended(cq.as_ptr().cast(), each) };
+        }
+        // SAFETY: the queue is live and the provider's, and the batch has room for that many.
+        let count =
+            unsafe { sys::ibv_poll_cq(cq.as_ptr(), BATCH as c_int, self.batch.as_mut_ptr()) };
+        for done in self.batch.iter().take(count.max(0) as usize) {
+            each(notice(done, 0));
+        }
+        count > 0
+    }
+}
+
+/// # Safety
+/// `cq` is live, the provider's, and was made with the standard fields and timestamps.
+unsafe fn poll_extended(cq: *mut sys::ibv_cq_ex, mut each: impl FnMut(Notice)) -> bool {
+    // SAFETY: every field is read between the start and the end of a poll that found an entry.
+    unsafe {
+        if sys::ibv_start_poll(cq, &mut sys::ibv_poll_cq_attr::default()) != 0 {
+            return false;
+        }
+        for taken in 1..=BATCH {
+            let mut done = sys::ibv_wc {
+                wr_id: (*cq).wr_id,
+                status: (*cq).status,
+                vendor_err: sys::ibv_wc_read_vendor_err(cq),
+                qp_num: sys::ibv_wc_read_qp_num(cq),
+                ..Default::default()
+            };
+            let mut timestamp: u64 = 0;
+            if done.status == sys::IBV_WC_SUCCESS {
+                timestamp = sys::ibv_wc_read_completion_ts(cq);
+                done.opcode = sys::ibv_wc_read_opcode(cq);
+                done.wc_flags = sys::ibv_wc_read_wc_flags(cq);
+                done.byte_len = sys::ibv_wc_read_byte_len(cq);
+                done.__bindgen_anon_1.imm_data = sys::ibv_wc_read_imm_data(cq);
+                done.src_qp = sys::ibv_wc_read_src_qp(cq);
+                done.slid = sys::ibv_wc_read_slid(cq) as u16;
+                done.sl = sys::ibv_wc_read_sl(cq);
+            }
+            each(notice(&done, timestamp));
+            if taken == BATCH || sys::ibv_next_poll(cq) != 0 {
+                break;
+            }
+        }
+        sys::ibv_end_poll(cq);
+    }
+    true
+}
+
+#[inline(always)]
+fn notice(done: &sys::ibv_wc, timestamp: u64) -> Notice {
+    let is_receive = done.wr_id & RECEIVE_BIT != 0;
+    let fault = (done.status != sys::IBV_WC_SUCCESS).then(|| Fault {
+        status: status(done.status),
+        vendor_code: done.vendor_err,
+    });
+    let mut details = Details::bare(QpNumber::new(done.qp_num));
+    details.timestamp = timestamp;
+    if is_receive && fault.is_none() {
+        let has = |flag: u32| -> bool { done.wc_flags & flag != 0 };
+        // SAFETY: both members of the union are a `u32`.
+        let extra = unsafe { done.__bindgen_anon_1.imm_data };
+        (details.arrival, details.immediate) = if done.opcode == sys::IBV_WC_RECV_RDMA_WITH_IMM {
+            (Arrival::WRITE_IMMEDIATE, u32::from_be(extra))
+        } else if has(sys::IBV_WC_WITH_IMM) {
+            (Arrival::SEND_IMMEDIATE, u32::from_be(extra))
+        } else if has(sys::IBV_WC_WITH_INV) {
+            (Arrival::SEND_INVALIDATE, extra)
+        } else {
+            (Arrival::SEND, 0)
+        };
+        details.byte_count = done.byte_len;
+        details.source_lid = Lid::new(done.slid);
+        details.source = done.src_qp & 0xff_ffff
+            | u32::from(done.sl & 0xf) << 24
+            | if has(sys::IBV_WC_GRH) {
+                Details::GRH_PRESENT
+            } else {
+                0
+            };
+    }
+    Notice {
+        is_receive,
+        counter: done.wr_id as u16,
+        details,
+        fault,
+    }
+}
+
+fn status(status: sys::ibv_wc_status) -> Status {
+    match status {
+        sys::IBV_WC_LOC_LEN_ERR => Status::LocalLength,
+        sys::IBV_WC_LOC_QP_OP_ERR => Status::LocalOperation,
+        sys::IBV_WC_LOC_PROT_ERR => Status::LocalProtection,
+        sys::IBV_WC_WR_FLUSH_ERR => Status::Flushed,
+        sys::IBV_WC_MW_BIND_ERR => Status::WindowBind,
+        sys::IBV_WC_BAD_RESP_ERR => Status::BadResponse,
+        sys::IBV_WC_LOC_ACCESS_ERR => Status::LocalAccess,
+        sys::IBV_WC_REM_INV_REQ_ERR => Status::RemoteInvalidRequest,
+        sys::IBV_WC_REM_ACCESS_ERR => Status::RemoteAccess,
+        sys::IBV_WC_REM_OP_ERR => Status::RemoteOperation,
+        sys::IBV_WC_RETRY_EXC_ERR => Status::RetriesExceeded,
+        sys::IBV_WC_RNR_RETRY_EXC_ERR => Status::ReceiverNotReady,
+        sys::IBV_WC_REM_ABORT_ERR => Status::RemoteAborted,
+        other => Status::Unknown(other as u8),
+    }
+}

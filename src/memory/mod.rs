@@ -1,0 +1,20 @@
+//! Registered memory that the library owns: buffer pools, regions, device memory and windows.
+
+mod buffer;
+mod device_memory;
+mod held;
+mod list;
+mod mapping;
+mod pool;
+mod region;
+mod slot;
+mod window;
+
+pub use buffer::{Buffer, BufferError, Frozen};
+pub use device_memory::DeviceMemory;
+pub use held::{Held, Holdable, RawHeld};
+pub use list::BufferList;
+pub use mapping::MemoryOptions;
+pub use pool::BufferPool;
+pub use region::{Exposure, PeerWritable, Region, RemoteRead, RemoteWrite, Slice, Windowed};
+pub use window::Window;

@@ -1,0 +1,235 @@
+//! The completion ring.
+
+use std::cell::Cell;
+use std::ptr;
+
+use zerocopy::byteorder::big_endian::U32;
+
+use super::barrier;
+use super::cqe::{Cqe, Mark, OWNER};
+
+/// Where in the UAR page a completion queue is armed.
+pub const ARM_OFFSET: usize = 0x20;
+
+/// A short CQE: a hash, then the byte count.
+type MiniCqe = [U32; 2];
+const MINIS_PER_SLOT: usize = 8;
+
+/// The memory of a completion queue, and the place of its consumer.
+#[repr(C)]
+pub struct CqRing {
+    next: Cell<*mut Cqe>,
+    /// The owner bit that the device writes in this lap.
+    owner: Cell<u8>,
+    stride: usize,
+    end: *mut Cqe,
+    first: *mut Cqe,
+    count: usize,
+    /// Entries consumed in earlier laps.
+    lap_start: Cell<u64>,
+    /// The consumer index, then the arming word.
+    record: *mut [u32; 2],
+    arm_register: *mut u64,
+    number: u32,
+}
+
+impl CqRing {
+    /// # Safety
+    /// `start` is a ring of `count` entries, a power of two, of `stride` bytes, that the device has
+    /// not yet written. `record` is its doorbell record and `uar` its UAR page. All stay valid while
+    /// this is used, and nothing else in the process writes the first two.
+    pub unsafe fn new(
+        start: *mut u8,
+        count: usize,
+        stride: usize,
+        record: *mut u32,
+        uar: *mut u8,
+        number: u32,
+    ) -> Self {
+        // In a 128-byte entry the CQE is the second half.
+        let first = start.wrapping_add(stride - size_of::<Cqe>()).cast::<Cqe>();
+        let ring = Self {
+            next: Cell::new(first),
+            owner: Cell::new(0),
+            stride,
+            end: first.wrapping_byte_add(count * stride),
+            first,
+            count,
+            lap_start: Cell::new(0),
+            record: record.cast(),
+            arm_register: uar.wrapping_add(ARM_OFFSET).cast(),
+            number,
+        };
+        // With the owner bit of the second lap in every fresh slot, that bit alone tells "empty".
+        for position in 0..count as u64 {
+            // SAFETY: a slot of the ring, which the device has not been told to write.
+            unsafe { ring.slot(position).write(Cqe::marked(Mark::Skip, OWNER)) };
+        }
+        barrier::to_device();
+        ring
+    }
+
+    /// A ring that is never empty and never plain, so that every poll takes the general path.
+    ///
+    /// # Safety
+    /// Only [`peek`](Self::peek) is called on it.
+    pub unsafe fn detour() -> Self {
+        static DETOUR: Cqe = Cqe::marked(Mark::Skip, 0);
+        let only = ptr::from_ref(&DETOUR).cast_mut();
+        Self {
+            next: Cell::new(only),
+            owner: Cell::new(0),
+            stride: size_of::<Cqe>(),
+            end: only,
+            first: only,
+            count: 1,
+            lap_start: Cell::new(0),
+            record: ptr::null_mut(),
+            arm_register: ptr::null_mut(),
+            number: 0,
+        }
+    }
+
+    /// # Safety
+    /// `slot` is in the ring.
+    #[inline(always)]
+    unsafe fn read_if_owned(slot: *const Cqe, owner: u8) -> Option<Cqe> {
+        // SAFETY: the device may write the slot at any time, so its last byte is read alone. Once
+        // that shows this lap's owner bit, the device leaves the slot until it is published.
+        unsafe {
+            let op_own = (&raw const (*slot).op_own).read_volatile() ^ owner;
+            if op_own & OWNER != 0 {
+                return None;
+            }
+            barrier::from_device();
+            // Field by field, so that the compiler drops the loads that the caller has no use for.
+            Some(Cqe {
+                unused_head: [0; 22],
+                source_lid: (*slot).source_lid,
+                source: (*slot).source,
+                unused_middle: [0; 8],
+                immediate: (*slot).immediate,
+                unused_tag: [0; 4],
+                byte_count: (*slot).byte_count,
+                timestamp: (*slot).timestamp,
+                qp: (*slot).qp,
+                counter: (*slot).counter,
+                signature: (*slot).signature,
+                op_own,
+            })
+        }
+    }
+
+    /// The next CQE, if the device has written it.
+    #[inline(always)]
+    pub fn peek(&self) -> Option<Cqe> {
+        // SAFETY: `next` is always a slot of the ring.
+        unsafe { Self::read_if_owned(self.next.get(), self.owner.get()) }
+    }
+
+    /// Moves past the CQE that [`peek`](Self::peek) gave.
+    #[inline(always)]
+    pub fn advance(&self) {
+        let next = self.next.get().wrapping_byte_add(self.stride);
+        self.next.set(next);
+        if next == self.end {
+            crate::work::cold_path();
+            self.next.set(self.first);
+            self.owner.set(self.owner.get() ^ OWNER);
+            self.lap_start.set(self.lap_start.get() + self.count as u64);
+        }
+    }
+
+    /// How many CQEs have been consumed in all.
+    #[inline]
+    pub fn consumed(&self) -> u64 {
+        let bytes = self.next.get().addr() - self.first.addr();
+        self.lap_start.get() + (bytes >> self.stride.trailing_zeros()) as u64
+    }
+
+    fn slot(&self, position: u64) -> *mut Cqe {
+        let index = position as usize & (self.count - 1);
+        self.first.wrapping_byte_add(index * self.stride)
+    }
+
+    fn owner_at(&self, position: u64) -> u8 {
+        u8::from(position & self.count as u64 != 0)
+    }
+
+    /// The CQE at `position`, if it is written and not yet consumed. Compression is undone first,
+    /// so positions must be visited in order.
+    #[inline]
+    pub fn at(&self, position: u64) -> Option<Cqe> {
+        if position.wrapping_sub(self.consumed()) >= self.count as u64 {
+            return None;
+        }
+        // SAFETY: `slot` gives a slot of the ring.
+        let cqe = unsafe { Self::read_if_owned(self.slot(position), self.owner_at(position)) }?;
+        Some(if cqe.is_title() {
+            self.expand(position, cqe)
+        } else {
+            cqe
+        })
+    }
+
+    /// Rewrites a compressed run as ordinary CQEs, in the slots that it covers, and gives the first.
+    ///
+    /// The short entries lie eight to a slot, at offsets 1, 8, 16 and so on from the title. Going
+    /// backwards reads each of those slots before it is overwritten, and leaves no stale owner bit.
+    #[cold]
+    fn expand(&self, start: u64, title: Cqe) -> Cqe {
+        let unconsumed = self.consumed() + self.count as u64 - start;
+        let len = u64::from(title.byte_count.get()).clamp(1, unconsumed) as usize;
+        let mut latest = title;
+        for group in (0..len).step_by(MINIS_PER_SLOT).rev() {
+            // SAFETY: the device wrote the whole run before its title, and leaves it until it is
+            // published. Every address comes from `slot`.
+            unsafe {
+                let minis: [MiniCqe; MINIS_PER_SLOT] =
+                    zerocopy::transmute!(self.slot(start + group.max(1) as u64).read());
+                for (offset, [_, bytes]) in minis.into_iter().enumerate().take(len - group).rev() {
+                    let position = start + (group + offset) as u64;
+                    latest = title.expanded(group + offset, bytes, self.owner_at(position));
+                    self.slot(position).write(latest);
+                }
+            }
+        }
+        latest
+    }
+
+    /// Replaces the CQE that [`at`](Self::at) gave for `position`.
+    pub fn mark(&self, position: u64, mark: Mark) {
+        // SAFETY: a slot of the ring, which the device leaves until it is published.
+        unsafe {
+            self.slot(position)
+                .write(Cqe::marked(mark, self.owner_at(position)))
+        };
+    }
+
+    fn index(&self) -> u32 {
+        self.consumed() as u32 & 0xff_ffff
+    }
+
+    /// Lets the device reuse the consumed slots.
+    #[inline]
+    pub fn publish(&self) {
+        barrier::release_to_device();
+        // SAFETY: the record is live.
+        unsafe { (&raw mut (*self.record)[0]).write_volatile(self.index().to_be()) };
+    }
+
+    /// Asks for one wake-up when there is a CQE past the consumed ones. `wakeups` counts those that
+    /// the queue has had.
+    pub fn arm(&self, wakeups: u32, solicited_only: bool) {
+        self.publish();
+        let command = (wakeups & 3) << 28 | u32::from(solicited_only) << 24 | self.index();
+        // SAFETY: the record and the UAR page are live. The register takes one 8-byte store.
+        unsafe {
+            (&raw mut (*self.record)[1]).write_volatile(command.to_be());
+            barrier::flush_write_combining();
+            let doorbell = u64::from(command) << 32 | u64::from(self.number);
+            self.arm_register.write_volatile(doorbell.to_be());
+            barrier::flush_write_combining();
+        }
+    }
+}

@@ -1,0 +1,195 @@
+//! The fields of a CQE.
+
+#![deny(unsafe_code)]
+
+use zerocopy::byteorder::big_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::work::{Arrival, Details, Fault, Lid, Notice, QpNumber, Status};
+
+pub const OWNER: u8 = 0x01;
+const SOLICITED: u8 = 0x02;
+const FORMAT: u8 = 0x0c;
+const COMPRESSED: u8 = 0x0c;
+
+const SEND_DONE: u8 = 0;
+const SEND_ERROR: u8 = 13;
+const RECEIVE_ERROR: u8 = 14;
+/// The device never writes this opcode, so the engine has it for its marks.
+const INVALID: u8 = 15;
+
+/// A queue pair's number as a CQE has it, which is cheaper to compare than to convert.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct QpKey(u32);
+
+impl QpKey {
+    /// Equals no queue pair's key.
+    pub const NONE: Self = Self(1);
+
+    #[inline(always)]
+    pub const fn number(self) -> QpNumber {
+        QpNumber::new(u32::from_be(self.0))
+    }
+}
+
+/// What the engine leaves in place of a CQE that it took out of turn.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Mark {
+    /// Nothing is to be reported here.
+    Skip,
+    /// The next completion that was set aside is to be reported here.
+    SetAside,
+}
+
+/// The 64 bytes that the device writes for a completion.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C, align(8))]
+pub struct Cqe {
+    pub(super) unused_head: [u8; 22],
+    pub(super) source_lid: U16,
+    pub(super) source: U32,
+    pub(super) unused_middle: [u8; 8],
+    pub(super) immediate: U32,
+    pub(super) unused_tag: [u8; 4],
+    pub(super) byte_count: U32,
+    /// In an error CQE, its last two bytes are the vendor's syndrome and the syndrome.
+    pub(super) timestamp: U64,
+    /// The WQE's opcode, then the queue pair's number; left in the device's byte order.
+    pub(super) qp: u32,
+    pub(super) counter: U16,
+    pub(super) signature: u8,
+    pub(super) op_own: u8,
+}
+
+impl Cqe {
+    /// Looks valid in the first lap, and matches no queue pair.
+    pub(super) const fn marked(mark: Mark, owner: u8) -> Self {
+        let mut bytes: [u8; 64] = [0; 64];
+        bytes[62] = mark as u8;
+        bytes[63] = INVALID << 4 | owner;
+        zerocopy::transmute!(bytes)
+    }
+
+    #[inline(always)]
+    fn opcode(&self) -> u8 {
+        self.op_own >> 4
+    }
+
+    /// A send that succeeded, with nothing scattered into the CQE.
+    #[inline(always)]
+    pub fn is_plain_send(&self) -> bool {
+        self.op_own & !(OWNER | SOLICITED) == 0
+    }
+
+    /// Unless it is a plain send: a receive that succeeded, and neither invalidated a key nor was
+    /// compressed.
+    #[inline(always)]
+    pub fn is_plain_receive(&self) -> bool {
+        self.op_own & (0xc0 | FORMAT) == 0
+    }
+
+    pub fn mark(&self) -> Option<Mark> {
+        (self.opcode() == INVALID).then_some(match self.signature {
+            byte if byte == Mark::SetAside as u8 => Mark::SetAside,
+            _ => Mark::Skip,
+        })
+    }
+
+    /// The title of a compressed run, whose length is in `byte_count`.
+    pub(super) fn is_title(&self) -> bool {
+        self.op_own & FORMAT == COMPRESSED && self.mark().is_none()
+    }
+
+    /// Entry `index` of the run that has this title.
+    pub(super) fn expanded(&self, index: usize, byte_count: U32, owner: u8) -> Self {
+        Self {
+            byte_count,
+            counter: self.counter().wrapping_add(index as u16).into(),
+            op_own: self.op_own & !(FORMAT | OWNER) | owner,
+            ..*self
+        }
+    }
+
+    #[inline(always)]
+    pub fn qp_key(&self) -> QpKey {
+        QpKey(self.qp & !0xff)
+    }
+
+    #[inline(always)]
+    pub fn counter(&self) -> u16 {
+        self.counter.get()
+    }
+
+    /// Of a CQE that is no error.
+    #[inline(always)]
+    pub fn details(&self, is_receive: bool) -> Details {
+        Details {
+            qp: self.qp_key().number(),
+            arrival: if is_receive {
+                Arrival(self.opcode())
+            } else {
+                Arrival::NONE
+            },
+            byte_count: self.byte_count.get(),
+            immediate: self.immediate.get(),
+            source: self.source.get(),
+            source_lid: Lid::new(self.source_lid.get()),
+            timestamp: self.timestamp.get(),
+        }
+    }
+
+    /// `None` for a CQE that finishes no request.
+    #[inline]
+    pub fn notice(&self) -> Option<Notice> {
+        let (is_receive, failed) = match self.opcode() {
+            SEND_DONE => (false, false),
+            1..=4 => (true, false),
+            SEND_ERROR => (false, true),
+            RECEIVE_ERROR => (true, true),
+            _ => return None,
+        };
+        Some(Notice {
+            is_receive,
+            counter: self.counter(),
+            details: match failed {
+                true => Details::bare(self.qp_key().number()),
+                false => self.details(is_receive),
+            },
+            fault: failed.then(|| self.fault()),
+        })
+    }
+
+    /// A shared receive that met a page fault, which is to be posted again and not reported.
+    pub fn is_page_fault(&self) -> bool {
+        self.opcode() == RECEIVE_ERROR && self.syndromes() == (0x93, 0x22)
+    }
+
+    fn syndromes(&self) -> (u8, u8) {
+        let [.., vendor, syndrome] = self.timestamp.to_bytes();
+        (vendor, syndrome)
+    }
+
+    fn fault(&self) -> Fault {
+        let (vendor, syndrome) = self.syndromes();
+        Fault {
+            vendor_code: vendor.into(),
+            status: match syndrome {
+                0x01 => Status::LocalLength,
+                0x02 => Status::LocalOperation,
+                0x04 => Status::LocalProtection,
+                0x05 => Status::Flushed,
+                0x06 => Status::WindowBind,
+                0x10 => Status::BadResponse,
+                0x11 => Status::LocalAccess,
+                0x12 => Status::RemoteInvalidRequest,
+                0x13 => Status::RemoteAccess,
+                0x14 => Status::RemoteOperation,
+                0x15 => Status::RetriesExceeded,
+                0x16 => Status::ReceiverNotReady,
+                0x22 => Status::RemoteAborted,
+                other => Status::Unknown(other),
+            },
+        }
+    }
+}

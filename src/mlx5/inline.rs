@@ -1,0 +1,81 @@
+//! Cuts inline data into segments, without a call to `memcpy`.
+//!
+//! The data follows a four-byte count, and is padded with zeros. For a length that is known at
+//! compile time all of this folds to a few loads and shifts.
+
+#![deny(unsafe_code)]
+
+use super::wqe::{INLINE_FLAG, Segment};
+
+const COUNT_BYTES: usize = 4;
+
+#[inline(always)]
+fn count(len: u32) -> u128 {
+    (len | INLINE_FLAG).to_be().into()
+}
+
+#[inline(always)]
+fn segment(bits: u128) -> Segment {
+    [bits as u64, (bits >> 64) as u64]
+}
+
+/// Up to 16 bytes as a little-endian number, by two loads that overlap in the middle.
+#[inline(always)]
+fn load(bytes: &[u8]) -> u128 {
+    let len = bytes.len();
+    if let (Some(low), Some(high)) = (bytes.first_chunk(), bytes.last_chunk()) {
+        let overlap = 8 * (16 - len) as u32;
+        let high = u64::from_le_bytes(*high).checked_shr(overlap).unwrap_or(0);
+        u128::from(u64::from_le_bytes(*low)) | u128::from(high) << 64
+    } else if let (Some(low), Some(high)) = (bytes.first_chunk(), bytes.last_chunk()) {
+        let high = u64::from(u32::from_le_bytes(*high)) << (8 * (len - 4));
+        (u64::from(u32::from_le_bytes(*low)) | high).into()
+    } else if let (Some(&first), Some(&last)) = (bytes.first(), bytes.last()) {
+        let middle = u32::from(bytes[len / 2]) << (8 * (len / 2));
+        (u32::from(first) | middle | u32::from(last) << (8 * (len - 1))).into()
+    } else {
+        0
+    }
+}
+
+/// Gives nothing for no bytes.
+#[inline(always)]
+pub fn contiguous(bytes: &[u8], mut put: impl FnMut(Segment)) {
+    if bytes.is_empty() {
+        return;
+    }
+    let (head, rest) = bytes.split_at(bytes.len().min(16 - COUNT_BYTES));
+    put(segment(
+        count(bytes.len() as u32) | load(head) << (8 * COUNT_BYTES),
+    ));
+    let (whole, tail) = rest.as_chunks::<16>();
+    for chunk in whole {
+        put(segment(u128::from_le_bytes(*chunk)));
+    }
+    if !tail.is_empty() {
+        put(segment(load(tail)));
+    }
+}
+
+/// `len` is the sum of the parts' lengths.
+#[inline]
+pub fn gathered(parts: &[&[u8]], len: u32, mut put: impl FnMut(Segment)) {
+    if len == 0 {
+        return;
+    }
+    let (mut pending, mut filled) = (count(len), COUNT_BYTES);
+    for mut part in parts.iter().copied() {
+        while !part.is_empty() {
+            let (taken, rest) = part.split_at(part.len().min(16 - filled));
+            pending |= load(taken) << (8 * filled);
+            (filled, part) = (filled + taken.len(), rest);
+            if filled == 16 {
+                put(segment(pending));
+                (pending, filled) = (0, 0);
+            }
+        }
+    }
+    if filled != 0 {
+        put(segment(pending));
+    }
+}

@@ -1,0 +1,23 @@
+//! The direct path, over raw ring memory. It makes no verbs call.
+
+#![allow(unsafe_code)]
+
+pub mod barrier;
+mod cq;
+mod cqe;
+mod doorbell;
+mod inline;
+mod receive;
+mod send;
+mod srq;
+pub mod wqe;
+
+#[cfg(test)]
+mod tests;
+
+pub use cq::CqRing;
+pub use cqe::{Cqe, Mark, QpKey};
+pub use doorbell::Doorbell;
+pub use receive::ReceiveRing;
+pub use send::{SendRing, Wqe, overhead};
+pub use srq::SharedRing;

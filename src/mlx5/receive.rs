@@ -1,0 +1,101 @@
+//! The receive ring of a queue pair.
+
+use super::barrier;
+use super::wqe::{self, Segment};
+use crate::work::Sge;
+
+/// The memory of a receive queue. Its owner counts what is in it.
+pub struct ReceiveRing {
+    segments: *mut Segment,
+    mask: usize,
+    /// Segments in each WQE.
+    stride: usize,
+    record: *mut u32,
+}
+
+impl ReceiveRing {
+    /// # Safety
+    /// `start` is a ring of `count` WQEs, a power of two, of `stride_bytes` each, and `record` its
+    /// receive doorbell record. Both stay valid while this is used, and only it writes them.
+    pub unsafe fn new(start: *mut u8, count: usize, stride_bytes: usize, record: *mut u32) -> Self {
+        Self {
+            segments: start.cast(),
+            mask: count - 1,
+            stride: stride_bytes / size_of::<Segment>(),
+            record,
+        }
+    }
+
+    /// Whether a WQE is one segment, which needs no end marker.
+    pub fn is_narrow(&self) -> bool {
+        self.stride == 1
+    }
+
+    #[inline(always)]
+    fn slot(&self, counter: u64) -> usize {
+        counter as usize & self.mask
+    }
+
+    /// Gives the slot that it wrote.
+    ///
+    /// # Safety
+    /// The ring [`is_narrow`](Self::is_narrow).
+    #[inline(always)]
+    pub unsafe fn write_narrow(&self, counter: u64, piece: Sge) -> usize {
+        let slot = self.slot(counter);
+        // SAFETY: with a stride of one segment, a slot is an index into the ring.
+        unsafe { self.segments.add(slot).write(wqe::data(piece)) };
+        slot
+    }
+
+    #[inline]
+    pub fn write(&self, counter: u64, pieces: impl Iterator<Item = Sge>) {
+        // SAFETY: the WQE at a slot is `stride` segments inside the ring.
+        unsafe {
+            write_list(
+                self.segments.add(self.slot(counter) * self.stride),
+                self.stride,
+                pieces,
+            )
+        };
+    }
+
+    /// # Safety
+    /// The WQEs before `producer` are complete, and the memory that they name stays valid until
+    /// they finish.
+    #[inline(always)]
+    pub unsafe fn publish(&self, producer: u64) {
+        // SAFETY: the record is live, and the caller vouches for the WQEs.
+        unsafe { publish(self.record, producer) }
+    }
+}
+
+/// Writes as many of `pieces` as fit, and ends the list unless it fills the WQE.
+///
+/// # Safety
+/// `to` is `room` writable segments.
+#[inline(always)]
+pub(super) unsafe fn write_list(to: *mut Segment, room: usize, pieces: impl Iterator<Item = Sge>) {
+    let mut written: usize = 0;
+    // SAFETY: `written` is below `room` at each write.
+    unsafe {
+        for piece in pieces.take(room) {
+            to.add(written).write(wqe::data(piece));
+            written += 1;
+        }
+        if written < room {
+            to.add(written).write(wqe::END_OF_LIST);
+        }
+    }
+}
+
+/// A receive needs no doorbell: the device reads the record when a message comes.
+///
+/// # Safety
+/// `record` is a live receive doorbell record, and `posted` WQEs are complete.
+#[inline(always)]
+pub(super) unsafe fn publish(record: *mut u32, posted: u64) {
+    barrier::to_device();
+    // SAFETY: passed on from the caller.
+    unsafe { record.write_volatile(u32::from(posted as u16).to_be()) };
+}

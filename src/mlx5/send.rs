@@ -1,0 +1,246 @@
+//! The send ring.
+
+use std::rc::Rc;
+
+use super::doorbell::{Block, Doorbell, copy_block};
+use super::inline;
+use super::wqe::{self, Control, QpField, SEGMENTS_PER_BLOCK, Segment};
+use crate::work::{Contents, Data, Flags, QpNumber, Shape, Size, Work};
+
+/// The memory of a send queue. Its owner counts what is in it.
+///
+/// Counters are in blocks and run freely; the device sees their low 16 bits.
+pub struct SendRing {
+    blocks: *mut Block,
+    mask: usize,
+    qp: QpField,
+    record: *mut u32,
+    doorbell: Rc<Doorbell>,
+}
+
+impl SendRing {
+    /// # Safety
+    /// `blocks` is a ring of `count` blocks, a power of two, and `record` its send doorbell record.
+    /// Both stay valid while this is used, and only it writes them.
+    pub unsafe fn new(
+        blocks: *mut u8,
+        count: usize,
+        record: *mut u32,
+        qp: QpNumber,
+        doorbell: Rc<Doorbell>,
+    ) -> Self {
+        Self {
+            blocks: blocks.cast(),
+            mask: count - 1,
+            qp: QpField::new(qp),
+            record,
+            doorbell,
+        }
+    }
+
+    #[inline(always)]
+    fn slot(&self, counter: u64) -> usize {
+        counter as usize & self.mask
+    }
+
+    #[inline(always)]
+    fn block(&self, counter: u64) -> *mut Block {
+        // SAFETY: a slot is inside the ring.
+        unsafe { self.blocks.add(self.slot(counter)) }
+    }
+
+    /// A writer for the WQE at `counter`.
+    #[inline(always)]
+    pub fn writer(&self, counter: u64) -> WqeWriter<'_> {
+        WqeWriter {
+            ring: self,
+            counter,
+            slot: self.slot(counter),
+            first: self.block(counter),
+            block: self.block(counter),
+            segments: 0,
+        }
+    }
+
+    /// Asks for a completion of the WQE at `counter`, which has not been rung.
+    #[inline]
+    pub fn signal(&self, counter: u64) {
+        // SAFETY: the byte is inside a block of the ring.
+        unsafe {
+            *self.block(counter).cast::<u8>().add(wqe::FLAGS_OFFSET) |= Flags::SIGNALED.bits()
+        };
+    }
+
+    #[inline(always)]
+    pub fn segments_at(&self, counter: u64) -> usize {
+        // SAFETY: the byte is inside a block of the ring.
+        usize::from(unsafe { *self.block(counter).cast::<u8>().add(wqe::SIZE_OFFSET) })
+    }
+
+    /// Rings for the WQE at `counter`, copying it through BlueFlame where that is allowed.
+    ///
+    /// # Safety
+    /// As for [`ring_last`](Self::ring_last), and no other WQE is waiting for a doorbell.
+    #[inline(always)]
+    pub unsafe fn ring_only(&self, counter: u64, segments: usize) {
+        let blocks = wqe::blocks(segments);
+        let producer = counter + blocks as u64;
+        // SAFETY: the caller vouches for the WQEs, and a half takes as many blocks as it copies.
+        unsafe {
+            if segments == 1 || !self.doorbell.copies(blocks) {
+                return self.ring_last(counter, producer);
+            }
+            self.doorbell.ring(self.record, producer as u16, |half| {
+                for index in 0..blocks {
+                    let block = self.block(counter + index as u64).read();
+                    copy_block(half.add(8 * index), block);
+                }
+            });
+        }
+    }
+
+    /// Rings for every WQE before `producer`, of which the last begins at `last`.
+    ///
+    /// # Safety
+    /// Those WQEs are complete, and the memory that they name stays valid until they finish.
+    #[inline(always)]
+    pub unsafe fn ring_last(&self, last: u64, producer: u64) {
+        // SAFETY: the word is inside the ring, a half takes one, and the caller vouches for the rest.
+        unsafe {
+            let word = self.block(last).cast::<u64>().read();
+            self.doorbell.ring(self.record, producer as u16, |half| {
+                half.write_volatile(word)
+            });
+        }
+    }
+}
+
+/// Writes a WQE a segment at a time, and follows the ring round its end.
+pub struct WqeWriter<'a> {
+    ring: &'a SendRing,
+    counter: u64,
+    slot: usize,
+    first: *mut Block,
+    block: *mut Block,
+    segments: usize,
+}
+
+impl WqeWriter<'_> {
+    /// Where in the ring the WQE begins.
+    #[inline(always)]
+    pub fn slot(&self) -> usize {
+        self.slot
+    }
+
+    /// Comes first.
+    #[inline(always)]
+    pub fn control(&mut self, control: Control) {
+        self.put(wqe::control(self.ring.qp, self.counter as u16, control));
+    }
+
+    #[inline(always)]
+    pub fn put(&mut self, segment: Segment) {
+        let (block, in_block) = (
+            self.segments / SEGMENTS_PER_BLOCK,
+            self.segments % SEGMENTS_PER_BLOCK,
+        );
+        if in_block == 0 && block != 0 {
+            self.block = self.ring.block(self.counter + block as u64);
+        }
+        // SAFETY: inside a block of the ring.
+        unsafe {
+            let words = self.block.cast::<u64>().add(2 * in_block);
+            words.write(segment[0]);
+            words.add(1).write(segment[1]);
+        }
+        self.segments += 1;
+    }
+
+    /// Rings for this WQE alone. It is at its best when the size is known at compile time.
+    ///
+    /// # Safety
+    /// As for [`SendRing::ring_only`].
+    #[inline(always)]
+    pub unsafe fn ring(self) {
+        if !(2..=SEGMENTS_PER_BLOCK).contains(&self.segments) {
+            // SAFETY: passed on from the caller.
+            return unsafe { self.ring.ring_only(self.counter, self.segments) };
+        }
+        // Read before the first barrier, these loads fold into the stores that made the WQE, and
+        // the copy comes straight from registers.
+        let mut block: Block = [0; 8];
+        for (index, word) in block.iter_mut().enumerate().take(2 * self.segments) {
+            // SAFETY: inside the block.
+            *word = unsafe { self.first.cast::<u64>().add(index).read() };
+        }
+        let doorbell: &Doorbell = &self.ring.doorbell;
+        // SAFETY: the caller vouches for the WQEs. A half takes a block if the register copies one.
+        unsafe {
+            doorbell.ring(self.ring.record, (self.counter + 1) as u16, |half| {
+                if doorbell.copies(1) {
+                    copy_block(half, block);
+                } else {
+                    crate::work::cold_path();
+                    half.write_volatile(block[0]);
+                }
+            });
+        }
+    }
+}
+
+/// A request as the direct path encodes it.
+#[derive(Clone, Copy)]
+pub struct Wqe<'a, D> {
+    pub shape: Shape,
+    pub work: &'a Work,
+    pub route: &'a [Segment],
+    pub data: D,
+    pub size: Size,
+}
+
+impl<D: Data> Wqe<'_, D> {
+    #[inline(always)]
+    pub fn segments(&self) -> usize {
+        overhead(self.shape, self.route.len()) + self.size.segments
+    }
+
+    #[inline(always)]
+    pub fn control(&self, flags: Flags) -> Control {
+        Control {
+            opcode: wqe::opcode(self.work.opcode),
+            segments: self.segments(),
+            flags,
+            immediate: self.work.immediate,
+        }
+    }
+
+    /// Gives `put` every segment after the control segment.
+    #[inline(always)]
+    pub fn body(&self, mut put: impl FnMut(Segment)) {
+        for &segment in self.route {
+            put(segment);
+        }
+        if self.shape != Shape::Plain {
+            put(wqe::remote(self.work.remote));
+        }
+        if self.shape == Shape::Atomic {
+            put(wqe::atomic(self.work.operand, self.work.compare));
+        }
+        match self.data.contents() {
+            Contents::Inline(bytes) => inline::contiguous(bytes, put),
+            Contents::Gathered(parts) => inline::gathered(parts, self.size.bytes, put),
+            Contents::Registered(pieces) => pieces.for_each(|piece| put(wqe::data(piece))),
+        }
+    }
+}
+
+/// How many segments come before the payload.
+#[inline(always)]
+pub const fn overhead(shape: Shape, route_segments: usize) -> usize {
+    route_segments
+        + match shape {
+            Shape::Plain => 1,
+            Shape::Remote => 2,
+            Shape::Atomic => 3,
+        }
+}

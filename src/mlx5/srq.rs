@@ -1,0 +1,101 @@
+//! The shared receive queue: a list that the device follows from WQE to WQE.
+
+use std::cell::Cell;
+
+use super::receive::{publish, write_list};
+use super::wqe::Segment;
+use crate::work::Sge;
+
+/// Where a WQE's first segment has the index of the next.
+pub const NEXT_OFFSET: usize = 2;
+
+/// The memory of a shared receive queue, and its list of free WQEs from `head` to `tail`.
+///
+/// The tail is never posted, so that the link which the device will follow is always valid.
+pub struct SharedRing {
+    segments: *mut Segment,
+    mask: usize,
+    stride: usize,
+    record: *mut u32,
+    head: Cell<usize>,
+    tail: Cell<usize>,
+}
+
+impl SharedRing {
+    /// # Safety
+    /// `start` is `count` WQEs, a power of two, of `stride_bytes` each and at least two segments,
+    /// linked in order and never posted; `record` is their doorbell record. Both stay valid while
+    /// this is used, and only it writes them.
+    pub unsafe fn new(start: *mut u8, count: usize, stride_bytes: usize, record: *mut u32) -> Self {
+        Self {
+            segments: start.cast(),
+            mask: count - 1,
+            stride: stride_bytes / size_of::<Segment>(),
+            record,
+            head: Cell::new(0),
+            tail: Cell::new(count - 1),
+        }
+    }
+
+    #[inline(always)]
+    fn wqe(&self, slot: usize) -> *mut Segment {
+        // SAFETY: a masked slot is inside the ring.
+        unsafe { self.segments.add((slot & self.mask) * self.stride) }
+    }
+
+    #[inline(always)]
+    fn link(&self, slot: usize) -> *mut u16 {
+        self.wqe(slot).wrapping_byte_add(NEXT_OFFSET).cast()
+    }
+
+    /// Takes the head of the free list. The owner has counted that it is not the tail.
+    #[inline(always)]
+    fn advance(&self) -> usize {
+        let slot = self.head.get();
+        // SAFETY: the link is inside a WQE.
+        let next = u16::from_be(unsafe { self.link(slot).read() });
+        self.head.set(usize::from(next) & self.mask);
+        slot
+    }
+
+    /// Writes a receive, and gives the slot that its completion will name.
+    #[inline(always)]
+    pub fn write(&self, pieces: impl Iterator<Item = Sge>) -> usize {
+        let slot = self.advance();
+        // SAFETY: the list takes the segments of the WQE after its first.
+        unsafe { write_list(self.wqe(slot).add(1), self.stride - 1, pieces) };
+        slot
+    }
+
+    /// Frees `slot`, and writes its receive again. Gives the new slot.
+    pub fn rewrite(&self, slot: usize) -> usize {
+        self.free(slot);
+        let fresh = self.advance();
+        // SAFETY: both are the lists of WQEs of the ring.
+        unsafe {
+            self.wqe(slot)
+                .add(1)
+                .copy_to(self.wqe(fresh).add(1), self.stride - 1)
+        };
+        fresh
+    }
+
+    /// Puts a finished WQE at the end of the free list.
+    #[inline(always)]
+    pub fn free(&self, slot: usize) {
+        // SAFETY: the link is inside a WQE, and the device has not been given the tail.
+        unsafe {
+            self.link(self.tail.replace(slot))
+                .write((slot as u16).to_be())
+        };
+    }
+
+    /// # Safety
+    /// `posted` WQEs have been written in all, and the memory that they name stays valid until they
+    /// finish.
+    #[inline(always)]
+    pub unsafe fn publish(&self, posted: u64) {
+        // SAFETY: the record is live, and the caller vouches for the WQEs.
+        unsafe { publish(self.record, posted) }
+    }
+}

@@ -1,0 +1,306 @@
+//! The options of a queue pair.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::rc::Rc;
+
+use super::connection::{Connection, Identity, random_word};
+use super::core::{CqCore, QpCore, QpSizes, ReceiveQueue};
+use super::transport::{Datagram, DcTarget, Receives, Sends, Transport};
+use super::worker::WorkerCore;
+use super::{CompletionQueue, ConnectOptions, QueuePair, SharedReceiveQueue, Worker};
+use crate::error::{Error, ErrorKind, Result};
+use crate::verbs::{Qp, QpCapacity, QpKind, QpSpec};
+use crate::work::{DcKey, GidIndex, Limits, PortNumber, QKey};
+
+/// What is tried when the user has not chosen: some devices take little inline, or nothing.
+const DEFAULT_INLINE: [usize; 3] = [64, 32, 0];
+const DEFAULT_QKEY: QKey = QKey::new(0x1111_1111);
+/// The 16-bit ring counters must be able to tell every request that is under way apart.
+const DEEPEST: usize = 1 << 15;
+/// With its header, more would not fit the six bits of a WQE's size.
+const MOST_INLINE: usize = 892;
+
+/// The options of a [`QueuePair`] of the transport `T`. Each has a working default.
+#[must_use]
+pub struct QueuePairBuilder<T> {
+    worker: Rc<WorkerCore>,
+    send_cq: Rc<CqCore>,
+    receive_cq: Rc<CqCore>,
+    shared: Option<Rc<ReceiveQueue>>,
+    send_depth: usize,
+    receive_depth: usize,
+    max_inline: Option<usize>,
+    max_gather: usize,
+    max_scatter: usize,
+    port: Option<PortNumber>,
+    gid_index: Option<GidIndex>,
+    pkey_index: u16,
+    qkey: QKey,
+    dc_key: Option<DcKey>,
+    options: ConnectOptions,
+    transport: PhantomData<T>,
+}
+
+impl<T: Transport> QueuePairBuilder<T> {
+    pub(super) fn new(worker: &Worker, cq: &Rc<CqCore>) -> Self {
+        Self {
+            worker: worker.core.clone(),
+            send_cq: cq.clone(),
+            receive_cq: cq.clone(),
+            shared: None,
+            send_depth: 128,
+            receive_depth: 128,
+            max_inline: None,
+            max_gather: 1,
+            max_scatter: 1,
+            port: None,
+            gid_index: None,
+            pkey_index: 0,
+            qkey: DEFAULT_QKEY,
+            dc_key: None,
+            options: ConnectOptions::new(),
+            transport: PhantomData,
+        }
+    }
+
+    pub(super) fn receiving_into(mut self, queue: &SharedReceiveQueue) -> Self {
+        self.shared = Some(queue.queue.clone());
+        self
+    }
+
+    /// The port to use. The default is the first that is active.
+    pub fn port(mut self, port: PortNumber) -> Self {
+        self.port = Some(port);
+        self
+    }
+
+    /// The GID to send from. The default is [`Device::default_gid`](crate::Device::default_gid).
+    pub fn gid_index(mut self, index: GidIndex) -> Self {
+        self.gid_index = Some(index);
+        self
+    }
+
+    /// The position of its partition key in the port's table. The default is 0.
+    pub fn pkey_index(mut self, index: u16) -> Self {
+        self.pkey_index = index;
+        self
+    }
+
+    /// The options with which it connects, or reaches a destination.
+    pub fn connect_options(mut self, options: ConnectOptions) -> Self {
+        self.options = options;
+        self
+    }
+
+    /// Makes the queue pair. A connected transport can then take receives, and sends once it has
+    /// connected; the others are ready at once.
+    pub fn build(self) -> Result<QueuePair<T>> {
+        self.check()?;
+        let context = self.worker.domain.protection().context();
+        let identity = Identity {
+            local: context.local_port(self.port, self.gid_index)?,
+            pkey_index: self.pkey_index,
+            qkey: self.qkey,
+            dc_key: match (T::KIND, self.dc_key) {
+                (QpKind::DcTarget, None) => DcKey::new(random_word()?),
+                (_, key) => key.unwrap_or_default(),
+            },
+            options: self.options,
+        };
+        let (qp, granted, inline) = self.create(identity.dc_key)?;
+        let port = &identity.local.info;
+        let message_bytes = match T::KIND {
+            QpKind::Datagram => port.mtu.bytes(),
+            _ => port.max_message_bytes.min(i32::MAX as usize),
+        };
+        let sizes = QpSizes {
+            send_depth: (granted.max_send_wr as usize).min(DEEPEST) * usize::from(Self::sends()),
+            receive_depth: (granted.max_recv_wr as usize).min(DEEPEST)
+                * usize::from(self.own_receives() > 0),
+            scatter: self.max_scatter,
+            limits: Limits {
+                inline_bytes: inline.min(message_bytes) as u32,
+                message_bytes: message_bytes as u32,
+                pieces: self.max_gather as u32,
+            },
+        };
+        let mut connection = Connection::new(qp, identity);
+        let core = connection.start().and_then(|()| {
+            QpCore::new(
+                &connection.qp,
+                &sizes,
+                self.send_cq,
+                self.receive_cq,
+                self.shared.clone(),
+            )
+        });
+        Ok(QueuePair::new(core?, connection))
+    }
+
+    fn sends() -> bool {
+        T::KIND != QpKind::DcTarget
+    }
+
+    fn own_receives(&self) -> usize {
+        let has_queue = matches!(
+            T::KIND,
+            QpKind::Reliable | QpKind::Unreliable | QpKind::Datagram
+        );
+        if has_queue && self.shared.is_none() {
+            self.receive_depth
+        } else {
+            0
+        }
+    }
+
+    fn check(&self) -> Result<()> {
+        let info = self.worker.domain.protection().device_info();
+        if matches!(T::KIND, QpKind::DcInitiator | QpKind::DcTarget) && !self.worker.is_direct() {
+            return Err(Error::unsupported(
+                "verbs has no form for DC; it needs the direct path",
+            ));
+        }
+        if self
+            .shared
+            .as_ref()
+            .is_some_and(|queue| queue.with_srq(|srq| srq.is_xrc()).unwrap_or(true))
+        {
+            return Err(Error::invalid(
+                "an XRC receive queue takes messages only through an XRC target",
+            ));
+        }
+        self.send_cq.check_usable_by(&self.worker)?;
+        self.effective_receive_cq().check_usable_by(&self.worker)?;
+        let deepest = info.max_queue_depth.min(DEEPEST);
+        Error::check_range("send_depth", self.send_depth, 1, deepest)?;
+        Error::check_range("receive_depth", self.receive_depth, 0, deepest)?;
+        Error::check_range("max_inline", self.max_inline.unwrap_or(0), 0, MOST_INLINE)?;
+        // Seven segments may come before the list.
+        let widest = info.max_pieces.min(crate::mlx5::wqe::MOST_SEGMENTS - 7);
+        Error::check_range("max_gather", self.max_gather, 1, widest)?;
+        Error::check_range("max_scatter", self.max_scatter, 1, widest)
+    }
+
+    fn effective_receive_cq(&self) -> &Rc<CqCore> {
+        self.shared
+            .as_ref()
+            .map_or(&self.receive_cq, |queue| &queue.cq)
+    }
+
+    /// Gives the inline size that it settled on as well.
+    fn create(&self, dc_key: DcKey) -> Result<(Qp, QpCapacity, usize)> {
+        let attempt = |inline: usize| -> Result<(Qp, QpCapacity, usize)> {
+            let inline = match self.worker.domain.protection().device_info().is_mlx5 {
+                true => inline.max(Limits::ALWAYS_INLINE as usize),
+                false => inline,
+            };
+            let (sends, receives) = (u32::from(Self::sends()), self.own_receives() as u32);
+            let capacity = QpCapacity {
+                // A ring of fewer blocks could not take a window bind beside its unsignalled sends.
+                max_send_wr: sends * self.send_depth.max(4) as u32,
+                max_send_sge: sends * self.max_gather as u32,
+                max_inline_data: sends * inline as u32,
+                max_recv_wr: receives,
+                max_recv_sge: receives.min(1) * self.max_scatter as u32,
+            };
+            let create = |srq: Option<&crate::verbs::Srq>| {
+                Qp::new(&QpSpec {
+                    kind: T::KIND,
+                    domain: &self.worker.domain,
+                    send_cq: &self.send_cq.source.verbs,
+                    receive_cq: &self.effective_receive_cq().source.verbs,
+                    srq,
+                    capacity,
+                    direct: self.worker.is_direct(),
+                    dc_key,
+                })
+            };
+            let shared = self
+                .shared
+                .as_ref()
+                .and_then(|queue| queue.with_srq(|srq| create(Some(srq))));
+            let (qp, granted) = shared.unwrap_or_else(|| create(None))?;
+            Ok((qp, granted, inline))
+        };
+        let [first, smaller @ ..] = DEFAULT_INLINE;
+        let mut created = attempt(self.max_inline.unwrap_or(first));
+        for inline in smaller {
+            let too_much = created
+                .as_ref()
+                .is_err_and(|error| error.kind() == ErrorKind::Limit);
+            if too_much && self.max_inline.is_none() {
+                created = attempt(inline).or(created);
+            }
+        }
+        created
+    }
+}
+
+impl<T: Sends> QueuePairBuilder<T> {
+    /// How many requests can always be under way. The default is 128.
+    pub fn send_depth(mut self, requests: usize) -> Self {
+        self.send_depth = requests;
+        self
+    }
+
+    /// The most bytes that one request carries inline. The default is 64 where the device allows it.
+    pub fn max_inline(mut self, bytes: usize) -> Self {
+        self.max_inline = Some(bytes);
+        self
+    }
+
+    /// The most pieces in one gather list. The default is 1.
+    pub fn max_gather(mut self, pieces: usize) -> Self {
+        self.max_gather = pieces;
+        self
+    }
+}
+
+impl<T: Receives> QueuePairBuilder<T> {
+    /// How many receives can always be posted. The default is 128; with 0 it has no receive queue.
+    pub fn receive_depth(mut self, receives: usize) -> Self {
+        self.receive_depth = receives;
+        self
+    }
+
+    /// The most pieces in one scatter list. The default is 1, which is also the fastest.
+    pub fn max_scatter(mut self, pieces: usize) -> Self {
+        self.max_scatter = pieces;
+        self
+    }
+
+    /// Has its receives complete on `cq`, apart from its sends.
+    pub fn receive_cq(mut self, cq: &CompletionQueue) -> Self {
+        self.receive_cq = cq.core.clone();
+        self
+    }
+
+    /// Has it take its receives from `queue`, and complete them on that queue's completion queue.
+    /// A receive that is posted on the queue pair then goes to `queue`.
+    pub fn shared_receives(self, queue: &SharedReceiveQueue) -> Self {
+        self.receiving_into(queue)
+    }
+}
+
+impl QueuePairBuilder<Datagram> {
+    /// The key that a datagram must carry to be accepted. The default is `0x11111111`.
+    pub fn qkey(mut self, key: QKey) -> Self {
+        self.qkey = key;
+        self
+    }
+}
+
+impl QueuePairBuilder<DcTarget> {
+    /// The key that an initiator must present. The default is a random one.
+    pub fn dc_key(mut self, key: DcKey) -> Self {
+        self.dc_key = Some(key);
+        self
+    }
+}
+
+impl<T: Transport> fmt::Debug for QueuePairBuilder<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("QueuePairBuilder").field(&T::KIND).finish()
+    }
+}

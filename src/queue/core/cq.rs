@@ -1,0 +1,283 @@
+//! Turns the entries of a completion queue into finished requests.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::ptr;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::ledger::SendRecord;
+use super::receive::ReceiveRecord;
+use super::room::{Lease, Room};
+use super::source::{Entry, Source};
+use super::{QpCore, Table};
+use crate::error::{Error, Result};
+use crate::memory::{Held, RawHeld};
+use crate::mlx5::{Cqe, Mark, QpKey};
+use crate::queue::worker::WorkerCore;
+use crate::verbs::{Cq, CqSpec};
+use crate::work::{Details, Fault, Notice, Operation, QpNumber, cold_path};
+
+/// A finished request. Whoever gets it owns `held`.
+#[derive(Clone, Copy)]
+pub struct Report {
+    pub id: u64,
+    pub held: RawHeld,
+    pub operation: Operation,
+    pub header_bytes: u8,
+    pub details: Details,
+    pub fault: Option<Fault>,
+}
+
+impl Report {
+    #[inline(always)]
+    pub(super) fn send(record: SendRecord, details: Details, fault: Option<Fault>) -> Self {
+        Self {
+            id: record.id,
+            held: record.held,
+            operation: record.kind.operation,
+            header_bytes: 0,
+            details,
+            fault,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn receive(
+        record: ReceiveRecord,
+        qp: &QpCore,
+        details: Details,
+        fault: Option<Fault>,
+    ) -> Self {
+        Self {
+            id: record.id,
+            held: record.held,
+            operation: Operation::Receive,
+            header_bytes: qp.header_bytes,
+            details,
+            fault,
+        }
+    }
+}
+
+#[repr(C, align(128))]
+pub struct CqCore {
+    /// The queue pair of the latest CQE, which is most often that of the next.
+    last_key: Cell<QpKey>,
+    last: Cell<*const QpCore>,
+    /// The worker's table, or the private one.
+    table: Cell<*const Table>,
+    /// All ones if the user asked for timestamps.
+    pub timestamp_mask: u64,
+    pub source: Source,
+    pub room: Room,
+    /// Set while an XRC receive queue has this queue to itself.
+    private_table: Cell<Option<Rc<Table>>>,
+    /// Shared receives whose queue pair was dropped before they were polled.
+    pub(super) set_aside: RefCell<VecDeque<Report>>,
+    pub worker: Rc<WorkerCore>,
+}
+
+/// Twice the capacity, so that there are spare entries to lease; one less, since the ring is the
+/// next power of two above.
+fn entries_for(capacity: usize, worker: &WorkerCore) -> Result<usize> {
+    let most = worker.domain.protection().device_info().max_completions;
+    Error::check_range("the completion queue's capacity", capacity, 1, most)?;
+    Ok((2 * capacity - 1).min(most))
+}
+
+impl CqCore {
+    pub fn new(
+        worker: Rc<WorkerCore>,
+        capacity: usize,
+        timestamps: bool,
+        compression: bool,
+    ) -> Result<Self> {
+        let spec = CqSpec {
+            entries: entries_for(capacity, &worker)?,
+            timestamps,
+            compression,
+        };
+        let verbs = Cq::new(worker.domain.protection().context(), spec)?;
+        let room = Room::new(capacity, verbs.entries());
+        Ok(Self {
+            last_key: Cell::new(QpKey::NONE),
+            last: Cell::new(ptr::null()),
+            table: Cell::new(Rc::as_ptr(&worker.table)),
+            timestamp_mask: if timestamps { u64::MAX } else { 0 },
+            source: match worker.is_direct() {
+                true => Source::direct(verbs)?,
+                false => Source::fallback(verbs, timestamps),
+            },
+            room,
+            private_table: Cell::new(None),
+            set_aside: RefCell::default(),
+            worker,
+        })
+    }
+
+    pub fn resize(&self, capacity: usize) -> Result<()> {
+        let in_use = self.room.in_use(self.source.consumed()) as usize;
+        self.source
+            .resize(entries_for(capacity, &self.worker)?.max(in_use))?;
+        self.room.resize(capacity, self.source.verbs.entries());
+        Ok(())
+    }
+
+    /// See [`Room::admit`]. This is the one place where the device must learn the consumer index:
+    /// it never has more to write than was granted on the strength of a published index.
+    #[inline]
+    pub(super) fn admit(&self, lease: &Lease, wanted: u64) -> Option<u64> {
+        self.room.admit(self.source.publish(), lease, wanted)
+    }
+
+    pub(super) fn free_credits(&self) -> u64 {
+        self.room.free(self.source.consumed())
+    }
+
+    /// Refuses a new queue of `worker` that this queue could not serve.
+    pub fn check_usable_by(&self, worker: &Rc<WorkerCore>) -> Result<()> {
+        if !Rc::ptr_eq(worker, &self.worker) {
+            Err(Error::invalid(
+                "the completion or shared queue belongs to another worker",
+            ))
+        } else if self.table.get() != Rc::as_ptr(&worker.table) {
+            Err(Error::invalid(
+                "an XRC receive queue has this completion queue to itself",
+            ))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Sends every completion to `core`, or with null goes back to the worker's table.
+    ///
+    /// # Safety
+    /// `core` lives until this is called again.
+    pub(super) unsafe fn dedicate(&self, core: *const QpCore) {
+        // SAFETY: passed on from the caller.
+        let private = (!core.is_null()).then(|| unsafe { Table::answering(core) });
+        self.table
+            .set(Rc::as_ptr(private.as_ref().unwrap_or(&self.worker.table)));
+        self.private_table.set(private);
+        self.forget_last();
+    }
+
+    pub(super) fn forget_last(&self) {
+        self.last_key.set(QpKey::NONE);
+    }
+
+    #[inline(always)]
+    pub(super) fn find(&self, qp: QpNumber) -> Option<&QpCore> {
+        // SAFETY: this queue owns the table, from which a queue pair is removed before it is freed.
+        // No caller keeps the reference while user code runs.
+        unsafe { (*self.table.get()).get(qp).as_ref() }
+    }
+
+    #[inline(always)]
+    fn find_cached(&self, key: QpKey) -> Option<&QpCore> {
+        if key == self.last_key.get() {
+            // SAFETY: a queue pair clears this before it is freed.
+            return Some(unsafe { &*self.last.get() });
+        }
+        let qp = self.find(key.number())?;
+        self.last_key.set(key);
+        self.last.set(qp);
+        Some(qp)
+    }
+
+    /// The hot path: a successful request that is to be reported. `None` leaves all as it was.
+    ///
+    /// A CQE stays in the ring until the last request that it finishes has been reported.
+    #[inline(always)]
+    pub fn take_plain(&self, cqe: &Cqe) -> Option<Report> {
+        if cqe.is_plain_send() {
+            let ledger = &self.find_cached(cqe.qp_key())?.send.ledger;
+            let (counter, record) = ledger.pop_if(|kind| kind.reported)?;
+            match counter as u16 == cqe.counter() {
+                true => self.source.advance_past_plain(),
+                false => self.room.refund(1),
+            }
+            Some(Report::send(record, cqe.details(false), None))
+        } else if cqe.is_plain_receive() {
+            let qp = self.find_cached(cqe.qp_key())?;
+            let record = qp.receive.settle_direct(cqe.counter())?;
+            self.source.advance_past_plain();
+            Some(Report::receive(record, qp, cqe.details(true), None))
+        } else {
+            cold_path();
+            None
+        }
+    }
+
+    /// Everything else: the fallback, errors, compression and the engine's own signals.
+    #[inline(never)]
+    pub fn take_general(&self) -> Option<Report> {
+        loop {
+            let (report, qp) = match self.source.at(self.source.consumed())? {
+                Entry::Mark(Mark::Skip) => (None, None),
+                Entry::Mark(Mark::SetAside) => (self.set_aside.borrow_mut().pop_front(), None),
+                Entry::PageFault(notice) if self.retry(&notice) => (None, None),
+                Entry::Notice(notice) | Entry::PageFault(notice) => {
+                    let qp = self.find(notice.details.qp);
+                    match qp.map(|qp| self.settle(qp, &notice)) {
+                        Some((report, false)) => return report,
+                        Some((report, true)) => (report, qp.filter(|_| !notice.is_receive)),
+                        None => (None, None),
+                    }
+                }
+            };
+            self.source.advance();
+            if let Some(send) = qp.map(|qp| &qp.send)
+                && let Some(counter) = send.ledger.oldest_without_device()
+            {
+                self.source.announce(send.qp, counter);
+            }
+            if report.is_some() {
+                return report;
+            }
+        }
+    }
+
+    fn retry(&self, notice: &Notice) -> bool {
+        self.find(notice.details.qp)
+            .is_some_and(|qp| qp.receive.retry(notice.counter))
+    }
+
+    /// Gives the next request that `notice` finishes, and whether the notice is used up.
+    #[inline]
+    pub(super) fn settle(&self, qp: &QpCore, notice: &Notice) -> (Option<Report>, bool) {
+        if notice.is_receive {
+            let record = qp.receive.settle(notice.counter);
+            let report =
+                record.map(|record| Report::receive(record, qp, notice.details, notice.fault));
+            return (report, true);
+        }
+        let (retired, used_up) = qp
+            .send
+            .ledger
+            .settle(notice.counter, notice.fault, &self.room);
+        let report =
+            retired.map(|retired| Report::send(retired.record, notice.details, retired.fault));
+        (report, used_up)
+    }
+
+    /// Both ends of a queue pair's connection, in words.
+    #[cold]
+    pub fn route_of(&self, qp: QpNumber) -> Option<Arc<str>> {
+        self.find(qp)?.route.borrow().clone()
+    }
+
+    pub fn has_entry(&self) -> bool {
+        self.source.at(self.source.consumed()).is_some()
+    }
+}
+
+impl Drop for CqCore {
+    fn drop(&mut self) {
+        for report in self.set_aside.take() {
+            // SAFETY: the report owns it, and its receive has finished.
+            drop(unsafe { Held::from_raw(report.held) });
+        }
+    }
+}

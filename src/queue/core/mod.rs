@@ -1,0 +1,24 @@
+//! The state behind the public queues: what is under way, and how much more may be.
+//!
+//! All of it is `Cell`s behind `Rc`s, so a post may happen inside a poll loop. Every step stores its
+//! result before it returns, so forgetting a batch or a poll can leak but not corrupt.
+
+#![allow(unsafe_code)]
+
+mod assemble;
+mod cq;
+mod ledger;
+mod purge;
+mod receive;
+mod records;
+mod room;
+mod send;
+mod source;
+mod table;
+mod window;
+
+pub use assemble::QpSizes;
+pub use cq::{CqCore, Report};
+pub use receive::{ReceiveQueue, ReceiveRecord};
+pub use send::{Aim, Doorbell, Posting, SendQueue};
+pub use table::{QpCore, Table};

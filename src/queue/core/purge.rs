@@ -1,0 +1,155 @@
+//! The beginning and the end of a queue pair's life on its completion queues.
+//!
+//! libmlx5 does not clean a ring that it has handed over, so a CQE could outlive its queue pair and
+//! be taken for one of the next with that number.
+
+use std::ptr;
+use std::rc::Rc;
+
+use super::source::Entry;
+use super::{CqCore, QpCore, Report};
+use crate::memory::Held;
+use crate::mlx5::Mark;
+use crate::verbs::{Qp, QpAttributes, QpState};
+use crate::work::{Details, Fault, QpNumber};
+
+impl CqCore {
+    /// Takes the entries of `qp` out of turn. `each` gives a report back to have it set aside.
+    fn purge(&self, qp: &QpCore, each: &mut impl FnMut(Report) -> Option<Report>) {
+        for position in self.source.consumed().. {
+            let notice = match self.source.at(position) {
+                None => break,
+                Some(Entry::Mark(_)) => continue,
+                Some(Entry::Notice(notice) | Entry::PageFault(notice)) => notice,
+            };
+            if !self
+                .find(notice.details.qp)
+                .is_some_and(|found| ptr::eq(found, qp))
+            {
+                continue;
+            }
+            let (mut mark, mut used_up) = (Mark::Skip, false);
+            while !used_up {
+                let report;
+                (report, used_up) = self.settle(qp, &notice);
+                if let Some(kept) = report.and_then(&mut *each) {
+                    self.set_aside.borrow_mut().push_back(kept);
+                    mark = Mark::SetAside;
+                }
+            }
+            self.source.mark(position, mark);
+        }
+    }
+}
+
+impl QpCore {
+    fn cqs(&self) -> impl Iterator<Item = &CqCore> {
+        let (send, receive) = (&self.send.cq, &self.receive.cq);
+        let other = (!Rc::ptr_eq(send, receive)).then_some(&**receive);
+        [&**send].into_iter().chain(other)
+    }
+
+    /// Makes the queue pair known to its completion queues.
+    ///
+    /// # Safety
+    /// [`destroy`](Self::destroy) is called before the last reference goes.
+    pub unsafe fn enrol(self: &Rc<Self>) {
+        // SAFETY: `destroy` removes the entry, or leaks `self`.
+        unsafe {
+            self.send
+                .cq
+                .worker
+                .table
+                .insert(self.send.qp, Rc::as_ptr(self))
+        };
+    }
+
+    /// Gets every entry of the queue pair that is still to come into a place where `purge` finds it.
+    fn quiesce(&self, qp: &mut Qp) {
+        if self.receive.is_shared() {
+            qp.stop_shared_receives();
+        }
+        self.cqs().for_each(|cq| cq.source.rescue());
+    }
+
+    /// Gives `each` every request that has not been polled, finished or not.
+    fn collect(&self, mut each: impl FnMut(Report) -> Option<Report>) {
+        self.cqs().for_each(|cq| cq.purge(self, &mut each));
+        let (details, flushed) = (Details::bare(self.send.qp), Some(Fault::FLUSHED));
+        self.send
+            .clear(|record| _ = each(Report::send(record, details, flushed)));
+        if !self.receive.is_shared() {
+            self.receive
+                .clear(|record| _ = each(Report::receive(record, self, details, flushed)));
+        }
+    }
+
+    /// Moves `qp` to the reset state, and gives `each` every request that has not been polled.
+    pub fn reset(&self, qp: &mut Qp, mut each: impl FnMut(Report)) -> crate::Result<()> {
+        self.quiesce(qp);
+        qp.modify(&QpAttributes::to(QpState::Reset))?;
+        self.collect(|report| {
+            each(report);
+            None
+        });
+        Ok(())
+    }
+
+    /// Destroys `qp`, and frees the memory of its requests. Receives that it took from a shared
+    /// queue are still reported, as flushed and of no queue pair, so that they can be posted again.
+    pub fn destroy(self: &Rc<Self>, mut qp: Qp) {
+        self.quiesce(&mut qp);
+        if !qp.destroy() {
+            return std::mem::forget(self.clone());
+        }
+        self.collect(|report| {
+            if self.receive.is_shared() && report.operation == crate::Operation::Receive {
+                return Some(Report {
+                    details: Details::bare(QpNumber::new(0)),
+                    fault: Some(Fault::FLUSHED),
+                    ..report
+                });
+            }
+            discard(report)
+        });
+        self.send.cq.worker.table.remove(self.send.qp);
+        self.cqs().for_each(CqCore::forget_last);
+    }
+
+    /// Gives an XRC receive queue every completion of its completion queue. The CQE names the
+    /// target that the message came through, which may be another process's.
+    ///
+    /// # Safety
+    /// [`destroy_xrc`](Self::destroy_xrc) is called before the last reference goes.
+    pub unsafe fn enrol_xrc(self: &Rc<Self>) {
+        // SAFETY: `destroy_xrc` undoes this, or leaks `self`.
+        unsafe { self.receive.cq.dedicate(Rc::as_ptr(self)) };
+    }
+
+    pub fn destroy_xrc(self: &Rc<Self>) {
+        if !self.receive.destroy_srq() {
+            return std::mem::forget(self.clone());
+        }
+        // The ring is gone, so the entries are passed over and not settled.
+        let cq: &CqCore = &self.receive.cq;
+        for position in cq.source.consumed().. {
+            match cq.source.at(position) {
+                None => break,
+                Some(Entry::Mark(_)) => {}
+                Some(_) => {
+                    cq.source.mark(position, Mark::Skip);
+                    // Its record will be refunded, and the mark returns a credit as well.
+                    cq.room.charge(1);
+                }
+            }
+        }
+        // SAFETY: null names nothing.
+        unsafe { cq.dedicate(ptr::null()) };
+    }
+}
+
+fn discard(report: Report) -> Option<Report> {
+    // SAFETY: the report owns it, and the device has let go of the queue pair.
+    drop(unsafe { Held::from_raw(report.held) });
+    None
+}

@@ -1,0 +1,354 @@
+//! The receive queue, a queue pair's own or shared.
+
+use std::cell::{Cell, RefCell};
+use std::hint::unreachable_unchecked;
+use std::rc::Rc;
+
+use super::CqCore;
+use super::records::Records;
+use super::room::Lease;
+use crate::fallback::Receiver;
+use crate::memory::{Held, RawHeld};
+use crate::mlx5::{ReceiveRing, SharedRing};
+use crate::verbs::Srq;
+use crate::work::{Contents, Data, Limits, PostError, Sge, cold_path};
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct ReceiveRecord {
+    pub id: u64,
+    pub held: RawHeld,
+}
+
+const VACANT: ReceiveRecord = ReceiveRecord {
+    id: 0,
+    held: RawHeld::VACANT,
+};
+
+#[repr(C, u8)]
+pub enum Backend {
+    Ring(ReceiveRing),
+    SharedRing(SharedRing),
+    Verbs(Receiver),
+    /// With the slots that are free.
+    SharedVerbs(Receiver, RefCell<Vec<u16>>),
+    /// The queue pair only sends.
+    Absent,
+}
+
+#[repr(C, align(128))]
+pub struct ReceiveQueue {
+    /// Receives posted in all.
+    producer: Cell<u64>,
+    /// As the gate of a send queue, for a direct ring of one piece to a receive.
+    ring_gate: Cell<u64>,
+    /// The same for a direct shared queue.
+    shared_gate: Cell<u64>,
+    /// Receives finished in all.
+    consumer: Cell<u64>,
+    records: Records<ReceiveRecord>,
+    limits: Limits,
+    backend: Backend,
+    lease_end: Cell<u64>,
+    lease: Lease,
+    capacity: u64,
+    is_shared: bool,
+    srq: RefCell<Option<Srq>>,
+    pub cq: Rc<CqCore>,
+}
+
+impl ReceiveQueue {
+    /// On the direct path `capacity` is that of the ring; a shared ring has one more slot.
+    pub fn new(
+        backend: Backend,
+        capacity: usize,
+        pieces: usize,
+        srq: Option<Srq>,
+        cq: Rc<CqCore>,
+    ) -> Self {
+        if capacity > 0 {
+            cq.room.join();
+        }
+        let spare = usize::from(matches!(backend, Backend::SharedRing(_)));
+        Self {
+            producer: Cell::new(0),
+            ring_gate: Cell::new(0),
+            shared_gate: Cell::new(0),
+            consumer: Cell::new(0),
+            records: Records::new(capacity + spare, VACANT),
+            limits: Limits {
+                inline_bytes: 0,
+                message_bytes: i32::MAX as u32,
+                pieces: pieces as u32,
+            },
+            backend,
+            lease_end: Cell::new(0),
+            lease: Lease::default(),
+            capacity: capacity as u64,
+            is_shared: srq.is_some(),
+            srq: RefCell::new(srq),
+            cq,
+        }
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.is_shared
+    }
+
+    pub fn with_srq<R>(&self, use_it: impl FnOnce(&Srq) -> R) -> Option<R> {
+        self.srq.borrow().as_ref().map(use_it)
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.capacity as usize
+    }
+
+    pub fn pieces(&self) -> usize {
+        self.limits.pieces as usize
+    }
+
+    #[inline]
+    pub fn posted(&self) -> usize {
+        self.producer.get().wrapping_sub(self.consumer.get()) as usize
+    }
+
+    /// Writes a receive. The device sees it once it is published, which happens here if `publish`
+    /// says so. `expect_shared` picks the hot path.
+    ///
+    /// # Safety
+    /// The verbs queue is live. The memory stays valid until the receive finishes, which for the
+    /// safe tier means that `record.held` owns it.
+    #[inline(always)]
+    pub unsafe fn post<D: Data>(
+        &self,
+        data: D,
+        record: ReceiveRecord,
+        expect_shared: bool,
+        publish: bool,
+    ) -> Result<(), PostError> {
+        let counter = self.producer.get();
+        let gate = if expect_shared {
+            &self.shared_gate
+        } else {
+            &self.ring_gate
+        };
+        if data
+            .fixed_size(&Limits {
+                message_bytes: i32::MAX as u32,
+                ..Limits::default()
+            })
+            .is_some()
+            && let Some(piece) = pieces(&data).next()
+        {
+            if counter < gate.get() {
+                self.producer.set(counter + 1);
+                // SAFETY: each gate opens only for its own backend, and only over free slots, of
+                // which each has a record. The caller vouches for the memory.
+                unsafe {
+                    match &self.backend {
+                        Backend::SharedRing(ring) if expect_shared => {
+                            self.records
+                                .at_slot(ring.write([piece].into_iter()))
+                                .set(record);
+                            if publish {
+                                ring.publish(counter + 1);
+                            }
+                        }
+                        Backend::Ring(ring) if !expect_shared => {
+                            self.records
+                                .at_slot(ring.write_narrow(counter, piece))
+                                .set(record);
+                            if publish {
+                                ring.publish(counter + 1);
+                            }
+                        }
+                        _ => unreachable_unchecked(),
+                    }
+                }
+                return Ok(());
+            }
+            cold_path();
+        }
+        // SAFETY: passed on from the caller.
+        unsafe { self.post_general(data.spilled(), record, publish) }
+    }
+
+    /// # Safety
+    /// As for [`post`](Self::post).
+    #[inline(never)]
+    unsafe fn post_general<D: Data>(
+        &self,
+        data: D,
+        record: ReceiveRecord,
+        publish: bool,
+    ) -> Result<(), PostError> {
+        data.measure(&self.limits)?;
+        let counter = self.producer.get();
+        if counter >= self.lease_end.get() {
+            self.renew_lease()?;
+        }
+        let slot = match &self.backend {
+            Backend::Ring(ring) => {
+                ring.write(counter, pieces(&data));
+                counter
+            }
+            Backend::SharedRing(ring) => ring.write(pieces(&data)) as u64,
+            Backend::Verbs(receiver) => {
+                // SAFETY: passed on from the caller.
+                unsafe { receiver.post(counter as u16, pieces(&data)) }?;
+                counter
+            }
+            Backend::SharedVerbs(receiver, free) => {
+                let mut free = free.borrow_mut();
+                let slot = *free.last().ok_or(PostError::QueueFull)?;
+                // SAFETY: passed on from the caller.
+                unsafe { receiver.post(slot, pieces(&data)) }?;
+                free.pop();
+                slot.into()
+            }
+            Backend::Absent => return Err(PostError::QueueFull),
+        };
+        self.records.at(slot).set(record);
+        self.producer.set(counter + 1);
+        if publish {
+            // SAFETY: passed on from the caller.
+            unsafe { self.publish() };
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn renew_lease(&self) -> Result<(), PostError> {
+        let room = self.capacity.checked_sub(self.posted() as u64 + 1);
+        let more = self
+            .cq
+            .admit(&self.lease, room.ok_or(PostError::QueueFull)?);
+        self.set_lease_end(self.producer.get() + 1 + more.ok_or(PostError::CompletionQueueFull)?);
+        Ok(())
+    }
+
+    fn set_lease_end(&self, end: u64) {
+        self.lease_end.set(end);
+        match &self.backend {
+            Backend::Ring(ring) if ring.is_narrow() => self.ring_gate.set(end),
+            Backend::SharedRing(_) => self.shared_gate.set(end),
+            _ => {}
+        }
+    }
+
+    /// Shows the device every receive that has been written.
+    ///
+    /// # Safety
+    /// The verbs queue is live.
+    #[inline]
+    pub unsafe fn publish(&self) {
+        // SAFETY: each receive was complete, and its memory vouched for, when it was posted.
+        unsafe {
+            match &self.backend {
+                Backend::Ring(ring) => ring.publish(self.producer.get()),
+                Backend::SharedRing(ring) => ring.publish(self.producer.get()),
+                _ => {}
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn take(&self, slot: u64) -> Option<ReceiveRecord> {
+        let cell = self.records.at(slot);
+        let record = cell.get();
+        if record.held == RawHeld::VACANT {
+            cold_path();
+            return None;
+        }
+        // SAFETY: the cell is not borrowed. This keeps a stray CQE from giving the memory out twice.
+        unsafe { (*cell.as_ptr()).held = RawHeld::VACANT };
+        self.consumer.set(self.consumer.get() + 1);
+        Some(record)
+    }
+
+    /// Takes out the receive that a CQE names. The queue is a direct one.
+    #[inline(always)]
+    pub(super) fn settle_direct(&self, named: u16) -> Option<ReceiveRecord> {
+        let Backend::SharedRing(ring) = &self.backend else {
+            return self.take(self.consumer.get());
+        };
+        let record = self.take(named.into())?;
+        ring.free(named.into());
+        Some(record)
+    }
+
+    /// Takes out the receive that a completion names.
+    #[inline]
+    pub(super) fn settle(&self, named: u16) -> Option<ReceiveRecord> {
+        match &self.backend {
+            Backend::SharedVerbs(_, free) => self
+                .take(named.into())
+                .inspect(|_| free.borrow_mut().push(named)),
+            _ => self.settle_direct(named),
+        }
+    }
+
+    /// Posts a shared receive again after a page fault. False if it is no such receive.
+    pub(super) fn retry(&self, named: u16) -> bool {
+        let Backend::SharedRing(ring) = &self.backend else {
+            return false;
+        };
+        let Some(record) = self.take(named.into()) else {
+            return false;
+        };
+        self.records
+            .at(ring.rewrite(named.into()) as u64)
+            .set(record);
+        self.producer.set(self.producer.get() + 1);
+        self.set_lease_end(self.lease_end.get() + 1);
+        self.cq.room.charge(1);
+        // SAFETY: a shared ring lives as long as this queue, which still holds the memory.
+        unsafe { self.publish() };
+        true
+    }
+
+    /// Takes out every receive that is left, and starts afresh. The device has let go of the queue,
+    /// and its completions have been purged.
+    pub(super) fn clear(&self, mut each: impl FnMut(ReceiveRecord)) {
+        self.cq
+            .room
+            .refund(self.lease_end.get().saturating_sub(self.producer.get()));
+        self.cq.room.end(&self.lease);
+        let oldest = self.consumer.get();
+        for record in (0..self.records.len() as u64).filter_map(|age| self.take(oldest + age)) {
+            self.cq.room.refund(1);
+            each(record);
+        }
+        self.producer.set(0);
+        self.consumer.set(0);
+        self.set_lease_end(0);
+    }
+
+    /// Destroys the shared queue, if this is one. False if it lives on.
+    pub(super) fn destroy_srq(&self) -> bool {
+        self.srq.take().is_none_or(Srq::destroy)
+    }
+}
+
+#[inline(always)]
+fn pieces(data: &impl Data) -> impl Iterator<Item = Sge> {
+    let list = match data.contents() {
+        Contents::Registered(list) => Some(list),
+        Contents::Inline(_) | Contents::Gathered(_) => None,
+    };
+    list.into_iter().flatten()
+}
+
+impl Drop for ReceiveQueue {
+    fn drop(&mut self) {
+        // A queue pair that could not be destroyed is leaked along with its queues, so only a shared
+        // queue can still be the device's here.
+        if self.destroy_srq() {
+            // SAFETY: the device has let go, and each record is taken out once.
+            self.clear(|record| drop(unsafe { Held::from_raw(record.held) }));
+        }
+        if self.capacity > 0 {
+            self.cq.room.leave();
+        }
+    }
+}

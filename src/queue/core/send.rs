@@ -1,0 +1,579 @@
+//! The send queue: admits a request, records it, and hands it to one of the two paths.
+
+use std::cell::Cell;
+use std::hint::unreachable_unchecked;
+use std::rc::Rc;
+
+use super::CqCore;
+use super::ledger::{Finisher, RecordKind, SendLedger, SendRecord};
+use super::room::Lease;
+use crate::fallback::{self, Head, Sender};
+use crate::memory::RawHeld;
+use crate::mlx5::wqe::{self, Segment};
+use crate::mlx5::{SendRing, Wqe, overhead};
+use crate::verbs::ProtectionDomain;
+use crate::work::{
+    Data, Flags, Limits, NoData, Opcode, Operation, PostError, QpNumber, RemoteAddress, Shape,
+    Size, Work, cold_path,
+};
+
+/// Where a request goes, in the form of each path.
+pub trait Aim: Copy {
+    const SEGMENTS: usize;
+
+    fn segments(&self) -> impl AsRef<[Segment]>;
+
+    fn for_verbs(&self) -> fallback::Aim<'_>;
+
+    #[inline(always)]
+    fn belongs_to(&self, _: &ProtectionDomain) -> bool {
+        true
+    }
+}
+
+impl Aim for () {
+    const SEGMENTS: usize = 0;
+
+    #[inline(always)]
+    fn segments(&self) -> impl AsRef<[Segment]> {
+        []
+    }
+
+    #[inline(always)]
+    fn for_verbs(&self) -> fallback::Aim<'_> {
+        fallback::Aim::Connected
+    }
+}
+
+/// A request, reduced to plain values.
+#[derive(Clone, Copy)]
+pub struct Posting<A, D> {
+    pub shape: Shape,
+    pub work: Work,
+    pub aim: A,
+    pub data: D,
+    /// The queue owns this if the post succeeds.
+    pub held: RawHeld,
+    pub operation: Operation,
+}
+
+impl<A: Aim, D: Data> Posting<A, D> {
+    #[inline(always)]
+    fn record(&self, blocks: usize) -> SendRecord {
+        SendRecord {
+            id: self.work.id,
+            held: self.held,
+            kind: RecordKind {
+                reported: self.held != RawHeld::NOTHING
+                    || self.work.flags.contains(Flags::SIGNALED),
+                blocks: blocks as u8,
+                operation: self.operation,
+                finisher: Finisher::Device,
+            },
+        }
+    }
+
+    #[inline(always)]
+    fn blocks(&self, size: Size) -> usize {
+        wqe::blocks(overhead(self.shape, A::SEGMENTS) + size.segments)
+    }
+
+    #[inline(always)]
+    fn head(&self, counter: u64) -> Head<'_> {
+        Head {
+            counter,
+            shape: self.shape,
+            work: &self.work,
+            aim: self.aim.for_verbs(),
+        }
+    }
+}
+
+/// When a request's doorbell is rung.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Doorbell {
+    Now,
+    Later,
+}
+
+pub enum Backend {
+    Direct(SendRing),
+    Fallback(Sender),
+    /// The queue pair only receives.
+    Absent,
+}
+
+#[repr(C)]
+pub struct SendQueue {
+    /// A request may take the hot path if it ends at or before this counter.
+    ///
+    /// That one test covers a full ring, a full completion queue and a signal that is due. The gate
+    /// is zero on the fallback, before connecting, and whenever the next request needs special care.
+    pub(super) gate: Cell<u64>,
+    pub(super) ledger: SendLedger,
+    pub(super) backend: Backend,
+    limits: Limits,
+    has_atomics: bool,
+    /// Where the latest request of the open batch begins.
+    last: Cell<u64>,
+    /// Where the leased credits run out, counted in blocks.
+    lease_end: Cell<u64>,
+    /// Leased credits that wide requests stepped over. It wraps.
+    unspent: Cell<u64>,
+    lease: Lease,
+    capacity: u64,
+    ready: Cell<bool>,
+    /// Set by a change to a memory window, for the request after it.
+    pub(super) needs_small_fence: Cell<bool>,
+    /// Where the requests begin whose doorbell was put off.
+    deferred: Cell<Option<u64>>,
+    pub(super) qp: QpNumber,
+    pub(super) domain: ProtectionDomain,
+    pub cq: Rc<CqCore>,
+}
+
+impl SendQueue {
+    /// `capacity` is in blocks on the direct path, where it is the ring's, and otherwise in requests.
+    pub fn new(
+        backend: Backend,
+        capacity: usize,
+        limits: Limits,
+        qp: QpNumber,
+        cq: Rc<CqCore>,
+    ) -> Self {
+        let domain = cq.worker.domain.protection().clone();
+        if capacity > 0 {
+            cq.room.join();
+        }
+        Self {
+            gate: Cell::new(0),
+            ledger: SendLedger::new(capacity),
+            backend,
+            limits,
+            has_atomics: domain.device_info().has_atomics,
+            last: Cell::new(0),
+            lease_end: Cell::new(0),
+            unspent: Cell::new(0),
+            lease: Lease::default(),
+            capacity: capacity as u64,
+            ready: Cell::new(false),
+            needs_small_fence: Cell::new(false),
+            deferred: Cell::new(None),
+            qp,
+            domain,
+            cq,
+        }
+    }
+
+    #[inline(always)]
+    pub fn producer(&self) -> u64 {
+        self.ledger.producer.get()
+    }
+
+    #[inline]
+    pub fn number(&self) -> QpNumber {
+        self.qp
+    }
+
+    pub fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    pub fn set_ready(&self) {
+        self.ready.set(true);
+    }
+
+    /// Posts a request at `counter`, which is the producer, and gives the new producer.
+    ///
+    /// # Safety
+    /// The queue pair is live. The payload's memory stays valid until the request finishes, which
+    /// for the safe tier means that `held` owns it.
+    #[inline(always)]
+    pub unsafe fn post<A: Aim, D: Data>(
+        &self,
+        counter: u64,
+        posting: &Posting<A, D>,
+        doorbell: Doorbell,
+    ) -> Result<u64, PostError> {
+        if let Some(size) = posting.data.fixed_size(&self.limits)
+            && self.check(posting, size).is_ok()
+        {
+            let end = counter + posting.blocks(size) as u64;
+            if end <= self.gate.get() {
+                // SAFETY: only the direct path opens the gate, and only over free blocks.
+                unsafe {
+                    let Backend::Direct(ring) = &self.backend else {
+                        unreachable_unchecked()
+                    };
+                    self.write(ring, counter, posting, size, posting.work.flags, doorbell);
+                }
+                return Ok(end);
+            }
+            cold_path();
+            if doorbell == Doorbell::Now
+                && posting.work.opcode != Opcode::Nop
+                && let Backend::Fallback(sender) = &self.backend
+                && counter < self.lease_end.get()
+                && !sender.has_chain()
+            {
+                // SAFETY: the lease shows that there is room, and the caller vouches for the rest.
+                return unsafe { self.post_verbs(sender, counter, posting, size) }
+                    .map(|()| counter + 1);
+            }
+        }
+        let spilled = Posting {
+            work: posting.work.spilled(posting.shape),
+            data: posting.data.spilled(),
+            ..*posting
+        };
+        // SAFETY: passed on from the caller.
+        unsafe { self.post_general(&spilled, doorbell) }.map(|()| self.producer())
+    }
+
+    /// Refuses what the payload's size alone does not.
+    #[inline(always)]
+    pub fn check<A: Aim, D>(&self, posting: &Posting<A, D>, size: Size) -> Result<(), PostError> {
+        if posting.shape == Shape::Atomic {
+            if !self.has_atomics {
+                return Err(PostError::NoAtomics);
+            } else if !posting.work.remote.is_word_aligned() {
+                return Err(PostError::Misaligned);
+            } else if (size.bytes, size.segments) != (8, 1) {
+                return Err(PostError::AtomicSize);
+            }
+        }
+        match posting.aim.belongs_to(&self.domain) {
+            true => Ok(()),
+            false => Err(PostError::ForeignHandle),
+        }
+    }
+
+    /// Everything that the gate turns away, and payloads whose size is not in their type.
+    ///
+    /// # Safety
+    /// As for [`post`](Self::post).
+    #[inline(never)]
+    unsafe fn post_general<A: Aim, D: Data>(
+        &self,
+        posting: &Posting<A, D>,
+        doorbell: Doorbell,
+    ) -> Result<(), PostError> {
+        let size = posting.data.measure(&self.limits)?;
+        self.check(posting, size)?;
+        let counter = self.producer();
+        // SAFETY: each arm claims room first, and the caller vouches for the rest.
+        unsafe {
+            match &self.backend {
+                Backend::Direct(ring) => {
+                    let flags = self.claim(posting.blocks(size), posting.work.flags)?;
+                    if doorbell == Doorbell::Now && self.deferred.get().is_none() {
+                        self.write(ring, counter, posting, size, flags, Doorbell::Now);
+                        return Ok(());
+                    }
+                    self.write(ring, counter, posting, size, flags, Doorbell::Later);
+                }
+                Backend::Fallback(_) if posting.work.opcode == Opcode::Nop => {
+                    return Err(PostError::DirectPathOnly);
+                }
+                Backend::Fallback(sender) => {
+                    self.claim(1, Flags::empty())?;
+                    if doorbell == Doorbell::Now && !sender.has_chain() {
+                        return self.post_verbs(sender, counter, posting, size);
+                    }
+                    sender.append(posting.head(counter), &posting.data);
+                    self.push(posting.record(1));
+                }
+                Backend::Absent => return Err(PostError::NotConnected),
+            }
+            if doorbell == Doorbell::Now {
+                self.ring_from(self.deferred.take().unwrap_or(counter));
+            }
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for [`post`](Self::post), and the blocks from `counter` are free and paid for.
+    #[inline(always)]
+    unsafe fn write<A: Aim, D: Data>(
+        &self,
+        ring: &SendRing,
+        counter: u64,
+        posting: &Posting<A, D>,
+        size: Size,
+        mut flags: Flags,
+        doorbell: Doorbell,
+    ) {
+        let (route, blocks) = (posting.aim.segments(), posting.blocks(size));
+        let wqe = Wqe {
+            shape: posting.shape,
+            work: &posting.work,
+            route: route.as_ref(),
+            data: posting.data,
+            size,
+        };
+        let mut writer = ring.writer(counter);
+        // SAFETY: the ledger has a record for each block of the ring.
+        unsafe { self.ledger.records.at_slot(writer.slot()) }.set(posting.record(blocks));
+        self.advance(counter, blocks);
+        let holds = posting.held != RawHeld::NOTHING;
+        match doorbell {
+            Doorbell::Now if holds => flags |= Flags::SIGNALED,
+            Doorbell::Now => {}
+            Doorbell::Later => {
+                self.last.set(counter);
+                if holds {
+                    self.ledger.held_until.set(counter + blocks as u64);
+                }
+            }
+        }
+        writer.control(wqe.control(flags));
+        wqe.body(|segment| writer.put(segment));
+        if doorbell == Doorbell::Now {
+            // SAFETY: the WQE is complete, and the caller vouches for its memory.
+            unsafe { writer.ring() };
+        }
+    }
+
+    /// # Safety
+    /// As for [`post`](Self::post); the request is paid for, and no chain waits.
+    #[inline(always)]
+    unsafe fn post_verbs<A: Aim, D: Data>(
+        &self,
+        sender: &Sender,
+        counter: u64,
+        posting: &Posting<A, D>,
+        size: Size,
+    ) -> Result<(), PostError> {
+        // Recorded first, so that nothing has to be kept across the call.
+        self.ledger.records.at(counter).set(posting.record(1));
+        self.ledger.producer.set(counter + 1);
+        // SAFETY: passed on from the caller.
+        unsafe { sender.post(posting.head(counter), &posting.data, size.segments) }
+            .inspect_err(|_| self.withdraw_last())
+    }
+
+    #[cold]
+    fn withdraw_last(&self) {
+        let counter = self.producer() - 1;
+        let cell = self.ledger.records.at(counter);
+        let mut record = cell.get();
+        record.kind.reported = false;
+        cell.set(record);
+        self.ledger.producer.set(counter);
+    }
+
+    #[inline(always)]
+    fn advance(&self, counter: u64, blocks: usize) {
+        let end = counter + blocks as u64;
+        self.ledger.producer.set(end);
+        if blocks > 1 {
+            self.ledger.wide_until.set(end);
+            self.unspent
+                .set(self.unspent.get().wrapping_add(blocks as u64 - 1));
+        }
+    }
+
+    /// Records a request that has been paid for.
+    #[inline]
+    pub(super) fn push(&self, record: SendRecord) {
+        let counter = self.producer();
+        self.ledger.records.at(counter).set(record);
+        self.advance(counter, record.kind.blocks.into());
+    }
+
+    /// Pays for a request of `blocks`, and gives the flags that it must then have.
+    #[inline(always)]
+    pub(super) fn claim(&self, blocks: usize, flags: Flags) -> Result<Flags, PostError> {
+        match self.producer() + blocks as u64 <= self.gate.get() {
+            true => Ok(flags),
+            false => self.claim_past_gate(blocks as u64, flags),
+        }
+    }
+
+    #[cold]
+    fn claim_past_gate(&self, blocks: u64, mut flags: Flags) -> Result<Flags, PostError> {
+        if self.producer() + blocks > self.lease_end.get() {
+            self.renew_lease(blocks)?;
+            // Only a completion frees blocks and credits, so each lease begins by signalling the last.
+            flags |= Flags::SIGNALED;
+        }
+        if self.needs_small_fence.take() && !flags.contains(Flags::FENCE) {
+            flags |= Flags::SMALL_FENCE;
+        }
+        if matches!(self.backend, Backend::Direct(_)) && self.deferred.get().is_none() {
+            self.gate.set(self.lease_end.get());
+        }
+        Ok(flags)
+    }
+
+    fn renew_lease(&self, blocks: u64) -> Result<(), PostError> {
+        let room = self.room_after(blocks)?;
+        self.refund_lease();
+        // With no more than a quarter of the ring unsignalled, the rest always drains.
+        let more = self.cq.admit(&self.lease, room.min(self.capacity / 4));
+        let more = more.ok_or(PostError::CompletionQueueFull)?;
+        self.lease_end.set(self.producer() + blocks + more);
+        // This request paid one credit, and not one for each block.
+        self.unspent.set(1u64.wrapping_sub(blocks));
+        Ok(())
+    }
+
+    fn room_after(&self, blocks: u64) -> Result<u64, PostError> {
+        if !self.ready.get() {
+            return Err(PostError::NotConnected);
+        }
+        let used = self.ledger.blocks_in_use().saturating_add(blocks);
+        self.capacity.checked_sub(used).ok_or(PostError::QueueFull)
+    }
+
+    fn refund_lease(&self) {
+        let unused = self.lease_end.replace(self.producer()) - self.producer();
+        self.cq
+            .room
+            .refund(unused.wrapping_add(self.unspent.take()));
+        self.gate.set(0);
+    }
+
+    /// Makes sure that the next two posts find room, if the second is one block.
+    pub fn reserve_two<A: Aim, D: Data>(&self, first: &Posting<A, D>) -> Result<(), PostError> {
+        let size = first.data.measure(&self.limits)?;
+        let blocks = match self.backend {
+            Backend::Direct(_) => first.blocks(size) as u64 + 1,
+            _ => 2,
+        };
+        if self.producer() + blocks <= self.lease_end.get() {
+            return Ok(());
+        }
+        self.room_after(blocks)?;
+        self.refund_lease();
+        match self.cq.free_credits() {
+            0 | 1 => Err(PostError::CompletionQueueFull),
+            _ => Ok(()),
+        }
+    }
+
+    /// Where a new batch begins: it takes over the requests whose doorbell was put off.
+    #[inline(always)]
+    pub fn begin_batch(&self) -> u64 {
+        self.deferred.take().unwrap_or(self.producer())
+    }
+
+    /// Leaves the requests from `start` for a later doorbell.
+    #[inline]
+    pub fn defer_from(&self, start: u64) {
+        if start != self.producer() {
+            self.deferred.set(Some(start));
+            self.gate.set(0);
+        }
+    }
+
+    /// Rings for the requests from `start`, if there are any.
+    ///
+    /// # Safety
+    /// The queue pair is live, and `start` came from [`begin_batch`](Self::begin_batch).
+    #[inline]
+    pub unsafe fn ring_from(&self, start: u64) {
+        let (last, producer) = (self.last.get(), self.producer());
+        match &self.backend {
+            Backend::Direct(ring) if start != producer => {
+                if self.ledger.held_until.get() > start {
+                    ring.signal(last);
+                }
+                // SAFETY: each WQE was complete, and its memory vouched for, when it was posted.
+                unsafe {
+                    match last == start {
+                        true => ring.ring_only(last, ring.segments_at(last)),
+                        false => ring.ring_last(last, producer),
+                    }
+                }
+            }
+            // SAFETY: as above.
+            Backend::Fallback(sender) => unsafe { self.ring_chain(sender) },
+            _ => {}
+        }
+    }
+
+    /// # Safety
+    /// The queue pair is live.
+    #[inline(never)]
+    pub(super) unsafe fn ring_chain(&self, sender: &Sender) {
+        // SAFETY: each request was checked, and its memory vouched for, when it was posted.
+        let Err((first_refused, _)) = (unsafe { sender.ring() }) else {
+            return;
+        };
+        sender.fail();
+        for counter in first_refused..self.producer() {
+            let cell = self.ledger.records.at(counter);
+            let mut record = cell.get();
+            record.kind.finisher = Finisher::Refusal;
+            cell.set(record);
+        }
+        self.announce_if_oldest(first_refused);
+    }
+
+    /// Has the completion queue report the request at `counter`, if nothing is ahead of it.
+    fn announce_if_oldest(&self, counter: u64) {
+        if self.ledger.oldest_without_device() == Some(counter) {
+            self.cq.source.announce(self.qp, counter);
+        }
+    }
+
+    /// Posts a marker that completes after every earlier request.
+    ///
+    /// # Safety
+    /// The queue pair is live.
+    pub unsafe fn flush(&self, id: u64) -> Result<(), PostError> {
+        let posting = Posting {
+            shape: Shape::Plain,
+            work: Work {
+                id,
+                flags: Flags::SIGNALED,
+                ..Work::new(Opcode::Nop, RemoteAddress::NONE)
+            },
+            aim: (),
+            data: NoData,
+            held: RawHeld::NOTHING,
+            operation: Operation::Flush,
+        };
+        if !matches!(self.backend, Backend::Fallback(_)) {
+            // SAFETY: passed on from the caller; there is no payload.
+            return unsafe { self.post_general(&posting, Doorbell::Now) };
+        }
+        self.claim(1, Flags::empty())?;
+        // SAFETY: passed on from the caller.
+        unsafe { self.ring_from(self.begin_batch()) };
+        let (counter, mut record) = (self.producer(), posting.record(1));
+        record.kind.finisher = Finisher::Engine;
+        self.push(record);
+        self.announce_if_oldest(counter);
+        Ok(())
+    }
+
+    /// Takes out every request that is left, and starts afresh. The device has let go of the queue,
+    /// and its completions have been purged.
+    pub(super) fn clear(&self, mut each: impl FnMut(SendRecord)) {
+        self.ready.set(false);
+        self.refund_lease();
+        self.cq.room.end(&self.lease);
+        while let Some(record) = self.ledger.pop() {
+            self.cq.room.refund(1);
+            each(record);
+        }
+        self.ledger.restart();
+        self.lease_end.set(0);
+        self.needs_small_fence.set(false);
+        self.deferred.set(None);
+        if let Backend::Fallback(sender) = &self.backend {
+            sender.clear();
+        }
+    }
+}
+
+impl Drop for SendQueue {
+    fn drop(&mut self) {
+        if self.capacity > 0 {
+            self.cq.room.leave();
+        }
+    }
+}

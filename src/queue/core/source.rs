@@ -1,0 +1,220 @@
+//! Where a completion queue's entries come from: the device's ring, or the verbs provider.
+//!
+//! Both are a sequence of positions, so that one piece of code polls and purges either.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use crate::error::{Error, Result};
+use crate::fallback::Poller;
+use crate::mlx5::{CqRing, Cqe, Mark};
+use crate::verbs::Cq;
+use crate::work::{Details, Notice, QpNumber};
+
+#[derive(Clone, Copy)]
+pub enum Entry {
+    Notice(Notice),
+    /// A shared receive that met a page fault.
+    PageFault(Notice),
+    Mark(Mark),
+}
+
+impl From<Cqe> for Entry {
+    #[inline]
+    fn from(cqe: Cqe) -> Self {
+        match cqe.notice() {
+            Some(notice) if cqe.is_page_fault() => Self::PageFault(notice),
+            Some(notice) => Self::Notice(notice),
+            None => Self::Mark(cqe.mark().unwrap_or(Mark::Skip)),
+        }
+    }
+}
+
+/// What the provider has given and the user has not yet taken.
+struct Polled {
+    poller: Poller,
+    entries: VecDeque<Entry>,
+    consumed: u64,
+}
+
+#[repr(C)]
+pub struct Source {
+    /// On the fallback it is a detour, which sends every poll to the general path.
+    ring: CqRing,
+    polled: Option<RefCell<Polled>>,
+    wakeups: Cell<u32>,
+    pub verbs: Arc<Cq>,
+}
+
+impl Source {
+    pub fn direct(verbs: Cq) -> Result<Self> {
+        let layout = verbs.layout()?;
+        // SAFETY: the queue is new, and lives as long as `self`. libmlx5 leaves its ring alone now.
+        let ring = unsafe {
+            CqRing::new(
+                layout.buf.cast(),
+                layout.cqe_cnt as usize,
+                layout.cqe_size as usize,
+                layout.dbrec,
+                layout.cq_uar.cast(),
+                layout.cqn,
+            )
+        };
+        Ok(Self::new(ring, None, verbs))
+    }
+
+    /// `timestamps` tells whether `verbs` was made with them.
+    pub fn fallback(verbs: Cq, timestamps: bool) -> Self {
+        let polled = Polled {
+            poller: Poller::new(timestamps),
+            entries: VecDeque::with_capacity(64),
+            consumed: 0,
+        };
+        // SAFETY: with `polled` set, nothing but `peek` reaches the ring.
+        Self::new(
+            unsafe { CqRing::detour() },
+            Some(RefCell::new(polled)),
+            verbs,
+        )
+    }
+
+    fn new(ring: CqRing, polled: Option<RefCell<Polled>>, verbs: Cq) -> Self {
+        Self {
+            ring,
+            polled,
+            wakeups: Cell::new(0),
+            verbs: Arc::new(verbs),
+        }
+    }
+
+    /// `None` means that the queue is empty. On the fallback the CQE is never a plain one.
+    #[inline(always)]
+    pub fn peek(&self) -> Option<Cqe> {
+        self.ring.peek()
+    }
+
+    /// Moves past a plain CQE from [`peek`](Self::peek).
+    #[inline(always)]
+    pub fn advance_past_plain(&self) {
+        self.ring.advance();
+    }
+
+    #[inline]
+    pub fn consumed(&self) -> u64 {
+        match &self.polled {
+            None => self.ring.consumed(),
+            Some(polled) => polled.borrow().consumed,
+        }
+    }
+
+    /// The entry at `position`, if there is one yet. Positions are visited in order.
+    #[inline]
+    pub fn at(&self, position: u64) -> Option<Entry> {
+        let Some(polled) = &self.polled else {
+            return self.ring.at(position).map(Entry::from);
+        };
+        let Polled {
+            poller,
+            entries,
+            consumed,
+        } = &mut *polled.borrow_mut();
+        let index = (position - *consumed) as usize;
+        if index >= entries.len() {
+            // SAFETY: the ring is the provider's, and the poller was made to match the queue.
+            unsafe {
+                poller.poll(&self.verbs, |notice| {
+                    entries.push_back(Entry::Notice(notice))
+                })
+            };
+        }
+        entries.get(index).copied()
+    }
+
+    /// Moves past the first entry, which [`at`](Self::at) gave.
+    #[inline]
+    pub fn advance(&self) {
+        let Some(polled) = &self.polled else {
+            return self.ring.advance();
+        };
+        let mut polled = polled.borrow_mut();
+        polled.entries.pop_front();
+        polled.consumed += 1;
+    }
+
+    /// Replaces the entry that [`at`](Self::at) gave for `position`.
+    pub fn mark(&self, position: u64, mark: Mark) {
+        let Some(polled) = &self.polled else {
+            return self.ring.mark(position, mark);
+        };
+        let Polled {
+            entries, consumed, ..
+        } = &mut *polled.borrow_mut();
+        if let Some(entry) = entries.get_mut((position - *consumed) as usize) {
+            *entry = Entry::Mark(mark);
+        }
+    }
+
+    /// Takes everything from the provider, which would discard a queue pair's entries at its end.
+    pub fn rescue(&self) {
+        let Some(polled) = &self.polled else { return };
+        let Polled {
+            poller, entries, ..
+        } = &mut *polled.borrow_mut();
+        // SAFETY: as in `at`.
+        while unsafe {
+            poller.poll(&self.verbs, |notice| {
+                entries.push_back(Entry::Notice(notice))
+            })
+        } {}
+    }
+
+    /// Makes up the entry for a fallback request that no device will finish. It goes first, ahead
+    /// of its queue pair's later requests.
+    pub fn announce(&self, qp: QpNumber, counter: u64) {
+        if let Some(polled) = &self.polled {
+            polled
+                .borrow_mut()
+                .entries
+                .push_front(Entry::Notice(Notice {
+                    is_receive: false,
+                    counter: counter as u16,
+                    details: Details::bare(qp),
+                    fault: None,
+                }));
+        }
+    }
+
+    /// Lets the device reuse the consumed entries, and tells how many there have been in all.
+    #[inline]
+    pub fn publish(&self) -> u64 {
+        if self.polled.is_none() {
+            self.ring.publish();
+        }
+        self.consumed()
+    }
+
+    /// Clears the descriptor, and asks that the next entry make it readable again.
+    pub fn arm(&self, solicited_only: bool) -> Result<()> {
+        let wakeups = self.wakeups.get().wrapping_add(self.verbs.take_wakeups());
+        self.wakeups.set(wakeups);
+        match self.polled {
+            None => self.ring.arm(wakeups, solicited_only),
+            // SAFETY: the ring is the provider's.
+            Some(_) => unsafe { self.verbs.arm(solicited_only) }?,
+        }
+        Ok(())
+    }
+
+    pub fn resize(&self, entries: usize) -> Result<()> {
+        if self.polled.is_none() {
+            return Err(Error::unsupported(
+                "a completion queue cannot be resized on the direct path, since libmlx5 would move \
+                 a ring that it no longer tracks; make it larger to begin with",
+            ));
+        }
+        self.rescue();
+        // SAFETY: the ring is the provider's.
+        unsafe { self.verbs.resize(entries) }
+    }
+}

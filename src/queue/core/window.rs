@@ -1,0 +1,73 @@
+//! Binding and invalidating memory windows on the send queue.
+
+use std::sync::Arc;
+
+use super::SendQueue;
+use super::ledger::{Finisher, RecordKind, SendRecord};
+use super::send::Backend;
+use crate::memory::Holdable;
+use crate::mlx5::wqe::{self, Control};
+use crate::verbs::Window;
+use crate::work::{Flags, Operation, PostError, WindowChange};
+
+impl SendQueue {
+    /// Posts `change` under its own doorbell. The queue keeps `window` alive until it completes.
+    ///
+    /// # Safety
+    /// The queue pair is live, and no other thread uses `window`.
+    pub unsafe fn change_window(
+        &self,
+        window: &Arc<Window>,
+        change: &WindowChange,
+        id: u64,
+    ) -> Result<(), PostError> {
+        if *window.region().domain() != self.domain {
+            return Err(PostError::ForeignHandle);
+        }
+        let segments = wqe::window_segments(change);
+        let blocks = match self.backend {
+            Backend::Direct(_) => wqe::blocks(segments),
+            _ => 1,
+        };
+        let flags = self.claim(blocks, Flags::SIGNALED)?;
+        let counter = self.producer();
+        // SAFETY: the blocks are paid for, the record below holds the window, and the caller vouches
+        // for the rest. Whatever was put off is rung first.
+        unsafe {
+            self.ring_from(self.begin_batch());
+            match &self.backend {
+                Backend::Direct(ring) => {
+                    let mut writer = ring.writer(counter);
+                    writer.control(Control {
+                        opcode: wqe::UMR_OPCODE,
+                        segments,
+                        flags,
+                        immediate: change.current_key.big_endian(),
+                    });
+                    let body = wqe::window(change, self.qp);
+                    body[..segments - 1]
+                        .iter()
+                        .for_each(|&segment| writer.put(segment));
+                    writer.ring();
+                    self.needs_small_fence.set(true);
+                    self.gate.set(0);
+                }
+                Backend::Fallback(sender) => sender.change_window(counter, window, change)?,
+                Backend::Absent => return Err(PostError::NotConnected),
+            }
+        }
+        let held = std::mem::ManuallyDrop::new(window.clone()).raw_held();
+        let kind = RecordKind {
+            reported: true,
+            blocks: blocks as u8,
+            operation: if change.len == 0 {
+                Operation::Invalidate
+            } else {
+                Operation::Bind
+            },
+            finisher: Finisher::Device,
+        };
+        self.push(SendRecord { id, held, kind });
+        Ok(())
+    }
+}

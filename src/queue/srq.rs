@@ -1,0 +1,161 @@
+//! Shared receive queues.
+
+use std::fmt;
+use std::rc::Rc;
+
+use super::Worker;
+use super::core::{CqCore, QpCore, ReceiveQueue};
+use super::worker::WorkerCore;
+use crate::error::{Error, Result};
+use crate::verbs::{Srq, SrqId, XrcDomain};
+use crate::work::SrqNumber;
+
+/// Receives that any number of queue pairs draw on, so that memory does not grow with peers.
+///
+/// They complete in any order. The queue lives until it and all its queue pairs are dropped.
+pub struct SharedReceiveQueue {
+    pub(super) queue: Rc<ReceiveQueue>,
+    id: SrqId,
+    xrc: Option<Rc<QpCore>>,
+}
+
+impl SharedReceiveQueue {
+    fn verbs<R>(&self, call: impl FnOnce(&Srq) -> Result<R>) -> Result<R> {
+        let gone = || {
+            Err(Error::invalid(
+                "the shared receive queue has been destroyed",
+            ))
+        };
+        self.queue.with_srq(call).unwrap_or_else(gone)
+    }
+
+    /// What an [`Event`](crate::Event) calls it.
+    pub fn id(&self) -> SrqId {
+        self.id
+    }
+
+    /// The number by which XRC senders address it. Only an XRC queue has one.
+    pub fn number(&self) -> Result<SrqNumber> {
+        self.verbs(Srq::number)
+    }
+
+    /// How many receives it holds.
+    pub fn depth(&self) -> usize {
+        self.queue.capacity()
+    }
+
+    /// The most pieces in one scatter list.
+    pub fn max_scatter(&self) -> usize {
+        self.queue.pieces()
+    }
+
+    /// Asks for one [`Event::SrqLimitReached`](crate::Event::SrqLimitReached), when fewer than
+    /// `limit` receives are left.
+    pub fn set_limit(&mut self, limit: usize) -> Result<()> {
+        self.verbs(|srq| srq.set_limit(limit))
+    }
+
+    /// Asks the device for the limit. It is zero before one is set, and after its event.
+    pub fn limit(&self) -> Result<usize> {
+        self.verbs(Srq::limit)
+    }
+}
+
+impl Drop for SharedReceiveQueue {
+    fn drop(&mut self) {
+        if let Some(core) = &self.xrc {
+            core.destroy_xrc();
+        }
+    }
+}
+
+impl fmt::Debug for SharedReceiveQueue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SharedReceiveQueue")
+            .field("id", &self.id)
+            .field("depth", &self.depth())
+            .finish()
+    }
+}
+
+/// The options of a [`SharedReceiveQueue`].
+#[must_use]
+pub struct SharedReceiveQueueBuilder {
+    worker: Rc<WorkerCore>,
+    cq: Rc<CqCore>,
+    depth: usize,
+    max_scatter: usize,
+    xrc: Option<XrcDomain>,
+}
+
+impl SharedReceiveQueueBuilder {
+    pub(super) fn new(worker: &Worker, cq: &Rc<CqCore>) -> Self {
+        Self {
+            worker: worker.core.clone(),
+            cq: cq.clone(),
+            depth: 511,
+            max_scatter: 1,
+            xrc: None,
+        }
+    }
+
+    /// How many receives can always be posted. The default is 511.
+    pub fn depth(mut self, receives: usize) -> Self {
+        self.depth = receives;
+        self
+    }
+
+    /// The most pieces in one scatter list. The default is 1.
+    pub fn max_scatter(mut self, pieces: usize) -> Self {
+        self.max_scatter = pieces;
+        self
+    }
+
+    /// Makes it a queue that the XRC targets of `domain` deliver to. It then needs a completion
+    /// queue to itself, because its completions name a target and not the queue.
+    pub fn xrc(mut self, domain: &XrcDomain) -> Self {
+        self.xrc = Some(domain.clone());
+        self
+    }
+
+    /// Makes the queue.
+    #[allow(unsafe_code)]
+    pub fn build(self) -> Result<SharedReceiveQueue> {
+        self.cq.check_usable_by(&self.worker)?;
+        let domain = &self.worker.domain;
+        if let Some(xrc) = &self.xrc {
+            if !std::sync::Arc::ptr_eq(xrc.context(), domain.protection().context()) {
+                return Err(Error::invalid(
+                    "the XRC domain was made on another `Device`",
+                ));
+            }
+            if self.cq.room.queues() > 0 {
+                return Err(Error::invalid(
+                    "an XRC receive queue needs a completion queue that nothing else uses",
+                ));
+            }
+        }
+        let xrc = self.xrc.map(|xrc| (xrc, self.cq.source.verbs.clone()));
+        let srq = Srq::new(domain, self.depth, self.max_scatter, xrc)?;
+        let (id, is_xrc) = (srq.id(), srq.is_xrc());
+        let queue = Rc::new(ReceiveQueue::shared(
+            srq,
+            self.depth,
+            self.max_scatter,
+            self.cq,
+        )?);
+        let xrc = is_xrc.then(|| Rc::new(QpCore::for_xrc(queue.clone())));
+        if let Some(core) = &xrc {
+            // SAFETY: the queue's `drop` destroys it.
+            unsafe { core.enrol_xrc() };
+        }
+        Ok(SharedReceiveQueue { queue, id, xrc })
+    }
+}
+
+impl fmt::Debug for SharedReceiveQueueBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SharedReceiveQueueBuilder")
+            .finish_non_exhaustive()
+    }
+}

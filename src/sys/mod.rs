@@ -1,0 +1,15 @@
+//! Generated bindings to libibverbs and libmlx5.
+
+#![allow(
+    clippy::all,
+    clippy::undocumented_unsafe_blocks,
+    dead_code,
+    non_camel_case_types,
+    non_snake_case,
+    non_upper_case_globals,
+    unnecessary_transmutes,
+    unsafe_code,
+    unsafe_op_in_unsafe_fn
+)]
+
+include!(concat!(env!("OUT_DIR"), "/bindings.rs"));

@@ -1,0 +1,247 @@
+//! Asynchronous events.
+
+use std::collections::{HashSet, VecDeque};
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+use std::{io, ptr};
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, epoll, eventfd};
+use rustix::fs::{OFlags, fcntl_setfl};
+
+use super::context::Context;
+use crate::error::{Error, Result};
+use crate::sys;
+use crate::work::{PortNumber, QpNumber};
+
+const KEPT_EVENTS: usize = 1 << 16;
+
+macro_rules! object_id {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub struct $name(usize);
+
+        impl $name {
+            pub(super) fn fresh() -> Self {
+                static NEXT: AtomicUsize = AtomicUsize::new(1);
+                Self(NEXT.fetch_add(1, Ordering::Relaxed))
+            }
+
+            /// The identifier travels in the object's user-context pointer.
+            pub(super) fn as_user_context(self) -> *mut c_void {
+                ptr::without_provenance_mut(self.0)
+            }
+        }
+    };
+}
+
+object_id!(
+    /// Names a completion queue in an [`Event`]. The process never reuses one.
+    CqId
+);
+object_id!(
+    /// Names a shared receive queue in an [`Event`]. The process never reuses one.
+    SrqId
+);
+
+/// Something that happened on a device outside any request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Event {
+    /// The completion queue overran or failed, and is dead.
+    CqError(CqId),
+    /// The queue pair failed in a way that no completion could report.
+    QpFatal(QpNumber),
+    /// A peer sent the queue pair an invalid request; it is in the error state.
+    QpRequestError(QpNumber),
+    /// A peer broke the access rights of a region; the queue pair is in the error state.
+    QpAccessError(QpNumber),
+    /// A queue pair that is only ready to receive got its first packet.
+    Established(QpNumber),
+    /// A queue pair that was told to drain has finished its sends.
+    SendQueueDrained(QpNumber),
+    /// The queue pair moved to its alternate path.
+    PathMigrated(QpNumber),
+    /// The queue pair could not move to its alternate path.
+    PathMigrationFailed(QpNumber),
+    /// A failed queue pair will take no more receives from its shared queue.
+    LastReceiveReached(QpNumber),
+    /// The shared receive queue failed.
+    SrqError(SrqId),
+    /// Fewer receives are left in the shared queue than its limit, which is now disarmed.
+    SrqLimitReached(SrqId),
+    /// The port became active.
+    PortActive(PortNumber),
+    /// The port went down.
+    PortDown(PortNumber),
+    /// The port's LID changed.
+    LidChanged(PortNumber),
+    /// The port's partition keys changed.
+    PKeyChanged(PortNumber),
+    /// The port's GID table changed.
+    GidChanged(PortNumber),
+    /// The port has a new subnet manager.
+    ManagerChanged(PortNumber),
+    /// The subnet manager asks the port's clients to register again.
+    Reregister(PortNumber),
+    /// The device failed, and everything on it must be closed.
+    DeviceFatal,
+    /// An `ibv_event_type` that this library does not know.
+    Unknown(u32),
+}
+
+impl Event {
+    /// # Safety
+    /// `raw` came from `ibv_get_async_event` and is not yet acknowledged, so its object is live.
+    unsafe fn decode(raw: &sys::ibv_async_event) -> Self {
+        // SAFETY: each closure is called only for the events that carry its member of the union.
+        let (qp, cq, srq, port) = unsafe {
+            (
+                || QpNumber::new((*raw.element.qp).qp_num),
+                || CqId((*raw.element.cq).cq_context.addr()),
+                || SrqId((*raw.element.srq).srq_context.addr()),
+                || PortNumber::new(raw.element.port_num as u8),
+            )
+        };
+        match raw.event_type {
+            sys::IBV_EVENT_CQ_ERR => Self::CqError(cq()),
+            sys::IBV_EVENT_QP_FATAL => Self::QpFatal(qp()),
+            sys::IBV_EVENT_QP_REQ_ERR => Self::QpRequestError(qp()),
+            sys::IBV_EVENT_QP_ACCESS_ERR => Self::QpAccessError(qp()),
+            sys::IBV_EVENT_COMM_EST => Self::Established(qp()),
+            sys::IBV_EVENT_SQ_DRAINED => Self::SendQueueDrained(qp()),
+            sys::IBV_EVENT_PATH_MIG => Self::PathMigrated(qp()),
+            sys::IBV_EVENT_PATH_MIG_ERR => Self::PathMigrationFailed(qp()),
+            sys::IBV_EVENT_QP_LAST_WQE_REACHED => Self::LastReceiveReached(qp()),
+            sys::IBV_EVENT_SRQ_ERR => Self::SrqError(srq()),
+            sys::IBV_EVENT_SRQ_LIMIT_REACHED => Self::SrqLimitReached(srq()),
+            sys::IBV_EVENT_PORT_ACTIVE => Self::PortActive(port()),
+            sys::IBV_EVENT_PORT_ERR => Self::PortDown(port()),
+            sys::IBV_EVENT_LID_CHANGE => Self::LidChanged(port()),
+            sys::IBV_EVENT_PKEY_CHANGE => Self::PKeyChanged(port()),
+            sys::IBV_EVENT_GID_CHANGE => Self::GidChanged(port()),
+            sys::IBV_EVENT_SM_CHANGE => Self::ManagerChanged(port()),
+            sys::IBV_EVENT_CLIENT_REREGISTER => Self::Reregister(port()),
+            sys::IBV_EVENT_DEVICE_FATAL => Self::DeviceFatal,
+            other => Self::Unknown(other),
+        }
+    }
+}
+
+#[derive(Default)]
+struct Backlog {
+    events: VecDeque<Event>,
+    /// Queue pairs that will take no more shared receives.
+    quiet: HashSet<QpNumber>,
+}
+
+/// The library reads the kernel's events too, so those meant for the user wait here.
+pub struct EventQueue {
+    backlog: Mutex<Backlog>,
+    backlog_ready: OwnedFd,
+    /// Readable when the kernel or the backlog has an event.
+    either_ready: OwnedFd,
+}
+
+impl EventQueue {
+    pub(super) fn new(kernel: BorrowedFd<'_>) -> Result<Self> {
+        let build = || -> io::Result<Self> {
+            fcntl_setfl(kernel, OFlags::NONBLOCK)?;
+            let backlog_ready = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+            let either_ready = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+            for source in [kernel, backlog_ready.as_fd()] {
+                let data = epoll::EventData::new_u64(0);
+                epoll::add(&either_ready, source, data, epoll::EventFlags::IN)?;
+            }
+            Ok(Self {
+                backlog: Mutex::default(),
+                backlog_ready,
+                either_ready,
+            })
+        };
+        build().map_err(|cause| Error::os("making the event descriptor", cause))
+    }
+
+    pub(super) fn as_fd(&self) -> BorrowedFd<'_> {
+        self.either_ready.as_fd()
+    }
+}
+
+impl Context {
+    /// Moves the kernel's events to the backlog, and acknowledges them.
+    fn collect_events(&self) -> MutexGuard<'_, Backlog> {
+        let queue = &self.events;
+        let mut backlog = queue.backlog.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut raw = MaybeUninit::<sys::ibv_async_event>::zeroed();
+        // SAFETY: the context is open, and `raw` is a valid place for the event.
+        while unsafe { sys::ibv_get_async_event(self.as_ptr(), raw.as_mut_ptr()) } == 0 {
+            // SAFETY: the call filled `raw`; a destroy of its object waits for the acknowledgement.
+            let event = unsafe {
+                let event = Event::decode(raw.assume_init_ref());
+                sys::ibv_ack_async_event(raw.as_mut_ptr());
+                event
+            };
+            if let Event::LastReceiveReached(qp) = event {
+                backlog.quiet.insert(qp);
+            }
+            if backlog.events.len() == KEPT_EVENTS {
+                backlog.events.pop_front();
+            }
+            backlog.events.push_back(event);
+            // It can only fail with the counter at its maximum, which is readable as well.
+            let _ = rustix::io::write(&queue.backlog_ready, &1u64.to_ne_bytes());
+        }
+        backlog
+    }
+
+    pub(super) fn next_event(&self, timeout: Duration) -> Result<Option<Event>> {
+        let deadline = Instant::now().checked_add(timeout);
+        loop {
+            let mut backlog = self.collect_events();
+            let event = backlog.events.pop_front();
+            if backlog.events.is_empty() {
+                // It can only fail with the counter already at zero.
+                let _ = rustix::io::read(&self.events.backlog_ready, &mut [0; 8]);
+            }
+            drop(backlog);
+            if event.is_some() || !wait_readable(self.events.as_fd(), deadline)? {
+                return Ok(event);
+            }
+        }
+    }
+
+    /// Waits until the failed queue pair `qp` will take no more shared receives.
+    pub(super) fn await_last_receive(&self, qp: QpNumber, timeout: Duration) {
+        // Another thread may collect the event, so no descriptor can be slept on for long.
+        const GLANCE: Duration = Duration::from_millis(1);
+        // SAFETY: the open context owns the descriptor.
+        let kernel = unsafe { BorrowedFd::borrow_raw((*self.as_ptr()).async_fd) };
+        let start = Instant::now();
+        while !self.collect_events().quiet.contains(&qp) && start.elapsed() < timeout {
+            let _ = wait_readable(kernel, Some(Instant::now() + GLANCE));
+        }
+    }
+
+    /// Forgets that `qp` was quiet, once it is reset or its number is free.
+    pub(super) fn forget_last_receive(&self, qp: QpNumber) {
+        self.collect_events().quiet.remove(&qp);
+    }
+}
+
+/// Sleeps until `fd` may be readable. False once `deadline` has passed; `None` never does.
+pub fn wait_readable(fd: BorrowedFd<'_>, deadline: Option<Instant>) -> Result<bool> {
+    let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+    if left == Some(Duration::ZERO) {
+        return Ok(false);
+    }
+    let left = left.and_then(|left| Timespec::try_from(left).ok());
+    match rustix::event::poll(&mut [PollFd::new(&fd, PollFlags::IN)], left.as_ref()) {
+        Ok(ready) => Ok(ready > 0),
+        Err(rustix::io::Errno::INTR) => Ok(true),
+        Err(cause) => Err(Error::os("poll", cause)),
+    }
+}

@@ -1,0 +1,40 @@
+//! The control path: one RAII type for each verbs object.
+
+#![allow(unsafe_code)]
+
+mod address;
+mod attributes;
+mod clock;
+mod context;
+mod cq;
+mod device;
+mod device_memory;
+mod domain;
+mod event;
+mod handle;
+mod limits;
+mod memlock;
+mod port;
+mod qp;
+mod registration;
+mod srq;
+mod transition;
+mod window;
+mod xrc;
+
+pub use address::{AddressHandle, GlobalRoute, Route};
+pub use attributes::{AlternatePath, MigrationState, QpAttributes, QpState};
+pub use clock::{Clock, Timestamp};
+pub use cq::{Cq, CqSpec};
+pub use device::Device;
+pub use device_memory::DeviceAllocation;
+pub use domain::{ProtectionDomain, ThreadDomain};
+pub use event::{CqId, Event, SrqId, wait_readable};
+pub use limits::DeviceInfo;
+pub use memlock::memory_lock_limit;
+pub use port::{GidEntry, GidKind, LinkLayer, LocalPort, Mtu, PortInfo, PortState};
+pub use qp::{Qp, QpCapacity, QpKind, QpSpec};
+pub use registration::Registration;
+pub use srq::Srq;
+pub use window::Window;
+pub use xrc::XrcDomain;
