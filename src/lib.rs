@@ -38,6 +38,7 @@
 //! | connect | [`Endpoint`], [`SetupLink`], [`Destination`] |
 //! | get memory | [`BufferPool`], [`Region`], [`DeviceMemory`], [`Window`] |
 //! | post and poll | [`Request`], [`Batch`], [`Completion`], [`Failed`] |
+//! | build a request ahead of time | [`Prepared`], [`Trigger`] |
 //! | manage memory yourself | [`Registration`], [`Sge`], [`QueuePair::post_raw`] |
 
 mod connect;
@@ -58,9 +59,9 @@ pub use memory::{
 };
 pub use queue::{
     Batch, Completion, CompletionQueue, ConnectOptions, CqOptions, Destination, Endpoint, Failed,
-    FallbackReason, Inline, MulticastGroup, Notify, Path, Payload, Poll, QueuePair,
+    FallbackReason, Inline, MulticastGroup, Notify, Path, Payload, Poll, Prepared, QueuePair,
     QueuePairBuilder, ReceiveBatch, Refused, Request, SafePayload, Sender, SharedReceiveQueue,
-    SharedReceiveQueueBuilder, Sink, Worker, WorkerBuilder, XrcTarget, op, transport,
+    SharedReceiveQueueBuilder, Sink, Trigger, Worker, WorkerBuilder, XrcTarget, op, transport,
 };
 pub use verbs::{
     AlternatePath, Clock, CqId, Device, DeviceInfo, Event, GidEntry, GidKind, GlobalRoute,

@@ -3,10 +3,23 @@
 use std::cell::Cell;
 
 use super::barrier;
-use super::wqe::BLOCK_BYTES;
+use super::lane::{Lane, lane};
+use super::wqe::{BLOCK_BYTES, SEGMENTS_PER_BLOCK};
 
 /// One block of a WQE.
 pub type Block = [u64; 8];
+
+/// A producer's counter as its doorbell record has it.
+#[derive(Clone, Copy)]
+pub struct RecordWord(pub(super) u32);
+
+impl RecordWord {
+    #[inline(always)]
+    pub fn new(producer: u64) -> Self {
+        // The low 16 bits, big-endian. Masking last saves a zero extension.
+        Self((producer as u32).to_be() & 0xffff_0000)
+    }
+}
 
 /// A register whose two halves are written in turn.
 ///
@@ -14,7 +27,7 @@ pub type Block = [u64; 8];
 /// merge on their way to the device.
 #[repr(align(128))]
 pub struct Doorbell {
-    next_half: Cell<*mut u64>,
+    last_half: Cell<*mut u64>,
     /// The bits in which the addresses of the halves differ; none if there is no BlueFlame.
     other_half: usize,
     /// The longest WQE that is copied whole.
@@ -30,7 +43,7 @@ impl Doorbell {
     /// bytes if that is zero. With BlueFlame, nothing else writes it.
     pub unsafe fn new(register: *mut u64, half_bytes: usize, copies: bool) -> Self {
         Self {
-            next_half: Cell::new(register),
+            last_half: Cell::new(register.wrapping_byte_add(half_bytes)),
             other_half: register.addr() ^ (register.addr() + half_bytes),
             copied_blocks: if copies { half_bytes / BLOCK_BYTES } else { 0 },
             register,
@@ -51,14 +64,18 @@ impl Doorbell {
     /// # Safety
     /// `record` is a live send doorbell record, and every WQE before `producer` is in its ring.
     #[inline(always)]
-    pub unsafe fn ring(&self, record: *mut u32, producer: u16, write: impl FnOnce(*mut u64)) {
-        let half = self.next_half.get();
-        self.next_half
-            .set(half.map_addr(|address| address ^ self.other_half));
+    pub unsafe fn ring(
+        &self,
+        record: *mut u32,
+        producer: RecordWord,
+        write: impl FnOnce(*mut u64),
+    ) {
+        let half = self.last_half.get().map_addr(|last| last ^ self.other_half);
+        self.last_half.set(half);
         barrier::to_device();
         // The record must be complete on its own: the device resumes from it if it drops a doorbell.
         // SAFETY: the caller vouches for the record.
-        unsafe { record.write_volatile(u32::from(producer).to_be()) };
+        unsafe { record.write_volatile(producer.0) };
         barrier::flush_write_combining();
         write(half);
         barrier::flush_write_combining();
@@ -70,21 +87,42 @@ impl Doorbell {
 /// # Safety
 /// `to` is 64 writable bytes, aligned to 64.
 #[inline(always)]
-pub unsafe fn copy_block(to: *mut u64, block: Block) {
+pub unsafe fn copy_lanes(to: *mut u64, lanes: [Lane; SEGMENTS_PER_BLOCK]) {
     #[cfg(target_arch = "x86_64")]
-    for (index, word) in block.into_iter().enumerate() {
+    for (index, lane) in lanes.into_iter().enumerate() {
         // SAFETY: inside the caller's 64 bytes.
-        unsafe { to.add(index).write_volatile(word) };
+        unsafe { to.cast::<Lane>().add(index).write_volatile(lane) };
     }
-    // Arm cores combine one long vector store far more reliably than eight short ones.
+    // Arm cores combine one long vector store far more reliably than four short ones.
     #[cfg(target_arch = "aarch64")]
-    // SAFETY: four vectors are as long as a block, and the store fills the caller's 64 bytes.
+    // SAFETY: the store fills the caller's 64 bytes.
     unsafe {
-        let [a, b, c, d]: [std::arch::aarch64::uint64x2_t; 4] = std::mem::transmute(block);
+        let [a, b, c, d] = lanes;
         std::arch::asm!(
             "st1 {{v0.2d-v3.2d}}, [{to}]",
             to = in(reg) to, in("v0") a, in("v1") b, in("v2") c, in("v3") d,
             options(nostack, preserves_flags),
         );
+    }
+}
+
+/// As [`copy_lanes`], for a block whose first `segments` are in general registers and whose others
+/// do not matter.
+///
+/// # Safety
+/// As for [`copy_lanes`].
+#[inline(always)]
+pub unsafe fn copy_words(to: *mut u64, block: Block, segments: usize) {
+    // SAFETY: every store is inside the caller's 64 bytes.
+    unsafe {
+        if cfg!(target_arch = "aarch64") {
+            return copy_lanes(to, zerocopy::transmute!(block));
+        }
+        for (index, word) in block.into_iter().enumerate().take(2 * segments) {
+            to.add(index).write_volatile(word);
+        }
+        for index in segments..SEGMENTS_PER_BLOCK {
+            to.cast::<Lane>().add(index).write_volatile(lane([0; 2]));
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! The receive ring of a queue pair.
 
 use super::barrier;
+use super::doorbell::RecordWord;
 use super::wqe::{self, Segment};
 use crate::work::Sge;
 
@@ -97,5 +98,5 @@ pub(super) unsafe fn write_list(to: *mut Segment, room: usize, pieces: impl Iter
 pub(super) unsafe fn publish(record: *mut u32, posted: u64) {
     barrier::to_device();
     // SAFETY: passed on from the caller.
-    unsafe { record.write_volatile(u32::from(posted as u16).to_be()) };
+    unsafe { record.write_volatile(RecordWord::new(posted).0) };
 }

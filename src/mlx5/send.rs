@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use super::doorbell::{Block, Doorbell, copy_block};
+use super::doorbell::{Block, Doorbell, RecordWord, copy_lanes, copy_words};
 use super::inline;
 use super::wqe::{self, Control, QpField, SEGMENTS_PER_BLOCK, Segment};
 use crate::work::{Contents, Data, Flags, QpNumber, Shape, Size, Work};
@@ -13,9 +13,9 @@ use crate::work::{Contents, Data, Flags, QpNumber, Shape, Size, Work};
 pub struct SendRing {
     blocks: *mut Block,
     mask: usize,
-    qp: QpField,
-    record: *mut u32,
-    doorbell: Rc<Doorbell>,
+    pub(super) qp: QpField,
+    pub(super) record: *mut u32,
+    pub(super) doorbell: Rc<Doorbell>,
 }
 
 impl SendRing {
@@ -39,14 +39,20 @@ impl SendRing {
     }
 
     #[inline(always)]
-    fn slot(&self, counter: u64) -> usize {
+    pub fn slot(&self, counter: u64) -> usize {
         counter as usize & self.mask
     }
 
     #[inline(always)]
-    fn block(&self, counter: u64) -> *mut Block {
+    pub(super) fn block(&self, counter: u64) -> *mut Block {
         // SAFETY: a slot is inside the ring.
         unsafe { self.blocks.add(self.slot(counter)) }
+    }
+
+    /// Whether a lone WQE of one block goes through BlueFlame.
+    #[inline(always)]
+    pub fn has_blueflame(&self) -> bool {
+        self.doorbell.copies(1)
     }
 
     /// A writer for the WQE at `counter`.
@@ -90,12 +96,13 @@ impl SendRing {
             if segments == 1 || !self.doorbell.copies(blocks) {
                 return self.ring_last(counter, producer);
             }
-            self.doorbell.ring(self.record, producer as u16, |half| {
-                for index in 0..blocks {
-                    let block = self.block(counter + index as u64).read();
-                    copy_block(half.add(8 * index), block);
-                }
-            });
+            self.doorbell
+                .ring(self.record, RecordWord::new(producer), |half| {
+                    for index in 0..blocks {
+                        let block = self.block(counter + index as u64);
+                        copy_lanes(half.add(8 * index), block.cast::<[_; 4]>().read());
+                    }
+                });
         }
     }
 
@@ -108,9 +115,10 @@ impl SendRing {
         // SAFETY: the word is inside the ring, a half takes one, and the caller vouches for the rest.
         unsafe {
             let word = self.block(last).cast::<u64>().read();
-            self.doorbell.ring(self.record, producer as u16, |half| {
-                half.write_volatile(word)
-            });
+            self.doorbell
+                .ring(self.record, RecordWord::new(producer), |half| {
+                    half.write_volatile(word)
+                });
         }
     }
 }
@@ -176,14 +184,18 @@ impl WqeWriter<'_> {
         let doorbell: &Doorbell = &self.ring.doorbell;
         // SAFETY: the caller vouches for the WQEs. A half takes a block if the register copies one.
         unsafe {
-            doorbell.ring(self.ring.record, (self.counter + 1) as u16, |half| {
-                if doorbell.copies(1) {
-                    copy_block(half, block);
-                } else {
-                    crate::work::cold_path();
-                    half.write_volatile(block[0]);
-                }
-            });
+            doorbell.ring(
+                self.ring.record,
+                RecordWord::new(self.counter + 1),
+                |half| {
+                    if doorbell.copies(1) {
+                        copy_words(half, block, self.segments);
+                    } else {
+                        crate::work::cold_path();
+                        half.write_volatile(block[0]);
+                    }
+                },
+            );
         }
     }
 }

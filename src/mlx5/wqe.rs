@@ -57,6 +57,9 @@ pub const fn opcode(opcode: Opcode) -> u8 {
 pub struct QpField(u64);
 
 impl QpField {
+    /// For a WQE that is not yet any queue pair's.
+    pub const NONE: Self = Self(0);
+
     pub const fn new(qp: QpNumber) -> Self {
         Self(pair(0, (qp.get() << 8).to_be()))
     }

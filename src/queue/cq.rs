@@ -77,9 +77,15 @@ impl CompletionQueue {
     /// It never blocks. Posting inside the loop is fine, and leaving it early loses nothing.
     #[inline(always)]
     pub fn poll(&self) -> Poll<'_> {
+        self.poll_up_to(self.core.room.capacity())
+    }
+
+    /// As [`poll`](Self::poll), for at most `limit` requests.
+    #[inline(always)]
+    pub fn poll_up_to(&self, limit: usize) -> Poll<'_> {
         Poll {
             cq: &self.core,
-            budget: self.core.room.capacity(),
+            budget: limit,
         }
     }
 

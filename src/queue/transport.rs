@@ -13,6 +13,14 @@ pub(super) mod sealed {
     pub trait Aimed: Copy + crate::queue::core::Aim {}
 
     impl<A: crate::queue::core::Aim> Aimed for A {}
+
+    pub trait Kept {
+        type Lent<'a>: super::Addressee
+        where
+            Self: 'a;
+
+        fn lend(&self) -> Self::Lent<'_>;
+    }
 }
 
 /// A transport.
@@ -84,6 +92,31 @@ pub trait Addressee: sealed::Aimed {}
 impl Addressee for () {}
 impl Addressee for SrqNumber {}
 impl<T> Addressee for &Destination<T> {}
+
+/// An [`Addressee`] as a [`Prepared`](crate::Prepared) request keeps it.
+pub trait KeptAddressee: sealed::Kept {}
+
+macro_rules! kept {
+    ($([$($generic:tt)*] $kept:ty => $lent:ty, |$this:ident| $lend:expr;)*) => {$(
+        impl<$($generic)*> KeptAddressee for $kept {}
+
+        impl<$($generic)*> sealed::Kept for $kept {
+            type Lent<'a> = $lent where Self: 'a;
+
+            #[inline(always)]
+            fn lend(&self) -> Self::Lent<'_> {
+                let $this = self;
+                $lend
+            }
+        }
+    )*};
+}
+
+kept! {
+    [] () => (), |nothing| *nothing;
+    [] SrqNumber => SrqNumber, |number| *number;
+    [T] Destination<T> => &'a Destination<T>, |destination| destination;
+}
 
 macro_rules! implement {
     ($($ability:path: $($transport:ty),*;)*) => {$($(impl $ability for $transport {})*)*};

@@ -68,7 +68,7 @@ pub struct Size {
 
 impl Size {
     #[inline(always)]
-    const fn inline(bytes: usize) -> Self {
+    pub const fn inline(bytes: usize) -> Self {
         Self {
             bytes: bytes as u32,
             segments: if bytes == 0 {

@@ -23,8 +23,8 @@ pub enum Finisher {
 #[repr(C, align(32))]
 pub struct SendRecord {
     pub id: u64,
-    pub held: RawHeld,
     pub kind: RecordKind,
+    pub held: RawHeld,
 }
 
 /// The part of a record that is a constant at most posts, and so one store.

@@ -5,9 +5,12 @@
 
 #![allow(unsafe_code)]
 
+mod admission;
 mod assemble;
 mod cq;
 mod ledger;
+mod posting;
+mod prepared;
 mod purge;
 mod receive;
 mod records;
@@ -19,6 +22,8 @@ mod window;
 
 pub use assemble::QpSizes;
 pub use cq::{CqCore, Report};
+pub use posting::{Aim, Posting};
+pub use prepared::{Armed, Template};
 pub use receive::{ReceiveQueue, ReceiveRecord};
-pub use send::{Aim, Doorbell, Posting, SendQueue};
+pub use send::{Doorbell, SendQueue};
 pub use table::{QpCore, Table};

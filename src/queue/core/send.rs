@@ -5,89 +5,17 @@ use std::hint::unreachable_unchecked;
 use std::rc::Rc;
 
 use super::CqCore;
-use super::ledger::{Finisher, RecordKind, SendLedger, SendRecord};
+use super::ledger::{Finisher, SendLedger, SendRecord};
+use super::posting::{Aim, Posting};
 use super::room::Lease;
-use crate::fallback::{self, Head, Sender};
+use crate::fallback::Sender;
 use crate::memory::RawHeld;
-use crate::mlx5::wqe::{self, Segment};
-use crate::mlx5::{SendRing, Wqe, overhead};
+use crate::mlx5::{SendRing, Wqe};
 use crate::verbs::ProtectionDomain;
 use crate::work::{
     Data, Flags, Limits, NoData, Opcode, Operation, PostError, QpNumber, RemoteAddress, Shape,
     Size, Work, cold_path,
 };
-
-/// Where a request goes, in the form of each path.
-pub trait Aim: Copy {
-    const SEGMENTS: usize;
-
-    fn segments(&self) -> impl AsRef<[Segment]>;
-
-    fn for_verbs(&self) -> fallback::Aim<'_>;
-
-    #[inline(always)]
-    fn belongs_to(&self, _: &ProtectionDomain) -> bool {
-        true
-    }
-}
-
-impl Aim for () {
-    const SEGMENTS: usize = 0;
-
-    #[inline(always)]
-    fn segments(&self) -> impl AsRef<[Segment]> {
-        []
-    }
-
-    #[inline(always)]
-    fn for_verbs(&self) -> fallback::Aim<'_> {
-        fallback::Aim::Connected
-    }
-}
-
-/// A request, reduced to plain values.
-#[derive(Clone, Copy)]
-pub struct Posting<A, D> {
-    pub shape: Shape,
-    pub work: Work,
-    pub aim: A,
-    pub data: D,
-    /// The queue owns this if the post succeeds.
-    pub held: RawHeld,
-    pub operation: Operation,
-}
-
-impl<A: Aim, D: Data> Posting<A, D> {
-    #[inline(always)]
-    fn record(&self, blocks: usize) -> SendRecord {
-        SendRecord {
-            id: self.work.id,
-            held: self.held,
-            kind: RecordKind {
-                reported: self.held != RawHeld::NOTHING
-                    || self.work.flags.contains(Flags::SIGNALED),
-                blocks: blocks as u8,
-                operation: self.operation,
-                finisher: Finisher::Device,
-            },
-        }
-    }
-
-    #[inline(always)]
-    fn blocks(&self, size: Size) -> usize {
-        wqe::blocks(overhead(self.shape, A::SEGMENTS) + size.segments)
-    }
-
-    #[inline(always)]
-    fn head(&self, counter: u64) -> Head<'_> {
-        Head {
-            counter,
-            shape: self.shape,
-            work: &self.work,
-            aim: self.aim.for_verbs(),
-        }
-    }
-}
 
 /// When a request's doorbell is rung.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -112,21 +40,21 @@ pub struct SendQueue {
     pub(super) gate: Cell<u64>,
     pub(super) ledger: SendLedger,
     pub(super) backend: Backend,
-    limits: Limits,
+    pub(super) limits: Limits,
     has_atomics: bool,
     /// Where the latest request of the open batch begins.
     last: Cell<u64>,
     /// Where the leased credits run out, counted in blocks.
-    lease_end: Cell<u64>,
+    pub(super) lease_end: Cell<u64>,
     /// Leased credits that wide requests stepped over. It wraps.
-    unspent: Cell<u64>,
-    lease: Lease,
-    capacity: u64,
-    ready: Cell<bool>,
+    pub(super) unspent: Cell<u64>,
+    pub(super) lease: Lease,
+    pub(super) capacity: u64,
+    pub(super) ready: Cell<bool>,
     /// Set by a change to a memory window, for the request after it.
     pub(super) needs_small_fence: Cell<bool>,
     /// Where the requests begin whose doorbell was put off.
-    deferred: Cell<Option<u64>>,
+    pub(super) deferred: Cell<Option<u64>>,
     pub(super) qp: QpNumber,
     pub(super) domain: ProtectionDomain,
     pub cq: Rc<CqCore>,
@@ -364,7 +292,7 @@ impl SendQueue {
     }
 
     #[inline(always)]
-    fn advance(&self, counter: u64, blocks: usize) {
+    pub(super) fn advance(&self, counter: u64, blocks: usize) {
         let end = counter + blocks as u64;
         self.ledger.producer.set(end);
         if blocks > 1 {
@@ -380,77 +308,6 @@ impl SendQueue {
         let counter = self.producer();
         self.ledger.records.at(counter).set(record);
         self.advance(counter, record.kind.blocks.into());
-    }
-
-    /// Pays for a request of `blocks`, and gives the flags that it must then have.
-    #[inline(always)]
-    pub(super) fn claim(&self, blocks: usize, flags: Flags) -> Result<Flags, PostError> {
-        match self.producer() + blocks as u64 <= self.gate.get() {
-            true => Ok(flags),
-            false => self.claim_past_gate(blocks as u64, flags),
-        }
-    }
-
-    #[cold]
-    fn claim_past_gate(&self, blocks: u64, mut flags: Flags) -> Result<Flags, PostError> {
-        if self.producer() + blocks > self.lease_end.get() {
-            self.renew_lease(blocks)?;
-            // Only a completion frees blocks and credits, so each lease begins by signalling the last.
-            flags |= Flags::SIGNALED;
-        }
-        if self.needs_small_fence.take() && !flags.contains(Flags::FENCE) {
-            flags |= Flags::SMALL_FENCE;
-        }
-        if matches!(self.backend, Backend::Direct(_)) && self.deferred.get().is_none() {
-            self.gate.set(self.lease_end.get());
-        }
-        Ok(flags)
-    }
-
-    fn renew_lease(&self, blocks: u64) -> Result<(), PostError> {
-        let room = self.room_after(blocks)?;
-        self.refund_lease();
-        // With no more than a quarter of the ring unsignalled, the rest always drains.
-        let more = self.cq.admit(&self.lease, room.min(self.capacity / 4));
-        let more = more.ok_or(PostError::CompletionQueueFull)?;
-        self.lease_end.set(self.producer() + blocks + more);
-        // This request paid one credit, and not one for each block.
-        self.unspent.set(1u64.wrapping_sub(blocks));
-        Ok(())
-    }
-
-    fn room_after(&self, blocks: u64) -> Result<u64, PostError> {
-        if !self.ready.get() {
-            return Err(PostError::NotConnected);
-        }
-        let used = self.ledger.blocks_in_use().saturating_add(blocks);
-        self.capacity.checked_sub(used).ok_or(PostError::QueueFull)
-    }
-
-    fn refund_lease(&self) {
-        let unused = self.lease_end.replace(self.producer()) - self.producer();
-        self.cq
-            .room
-            .refund(unused.wrapping_add(self.unspent.take()));
-        self.gate.set(0);
-    }
-
-    /// Makes sure that the next two posts find room, if the second is one block.
-    pub fn reserve_two<A: Aim, D: Data>(&self, first: &Posting<A, D>) -> Result<(), PostError> {
-        let size = first.data.measure(&self.limits)?;
-        let blocks = match self.backend {
-            Backend::Direct(_) => first.blocks(size) as u64 + 1,
-            _ => 2,
-        };
-        if self.producer() + blocks <= self.lease_end.get() {
-            return Ok(());
-        }
-        self.room_after(blocks)?;
-        self.refund_lease();
-        match self.cq.free_credits() {
-            0 | 1 => Err(PostError::CompletionQueueFull),
-            _ => Ok(()),
-        }
     }
 
     /// Where a new batch begins: it takes over the requests whose doorbell was put off.

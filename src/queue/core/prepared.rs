@@ -1,0 +1,234 @@
+//! Requests that are encoded ahead of time, and slots that are reserved for them.
+
+use std::cell::Cell;
+use std::hint::unreachable_unchecked;
+
+use super::ledger::{Finisher, RecordKind, SendRecord};
+use super::send::Backend;
+use super::{Aim, Doorbell, Posting, SendQueue};
+use crate::memory::RawHeld;
+use crate::mlx5::wqe::{self, Control};
+use crate::mlx5::{Image, Shot, Wqe, overhead};
+use crate::work::{
+    Data, Flags, NoData, Opcode, Operation, PostError, RemoteAddress, Shape, Size, Work, cold_path,
+};
+
+/// A request with `N` bytes inline, in the form of each path.
+#[derive(Clone)]
+#[repr(C)]
+pub struct Template<const N: usize> {
+    pub image: Image<N>,
+    label: Label,
+    work: Work,
+}
+
+/// The start of a [`SendRecord`], which is copied in one move.
+#[derive(Clone, Copy)]
+#[repr(C, align(16))]
+struct Label {
+    id: u64,
+    kind: RecordKind,
+}
+
+const _: () = assert!(size_of::<Label>() == std::mem::offset_of!(SendRecord, held));
+
+impl<const N: usize> Template<N> {
+    pub fn new<A: Aim>(posting: &Posting<A, &[u8; N]>) -> Self {
+        let route = posting.aim.segments();
+        let mut image = Image::new(*posting.data);
+        let head = Wqe {
+            shape: posting.shape,
+            work: &posting.work,
+            route: route.as_ref(),
+            data: NoData,
+            size: Size::inline(N),
+        };
+        image.set_control(head.control(posting.work.flags));
+        let mut index: usize = 0;
+        head.body(|segment| {
+            index += 1;
+            image.set_head(index, segment);
+        });
+        let SendRecord { id, kind, .. } = posting.record(posting.blocks(head.size));
+        Self {
+            image,
+            label: Label { id, kind },
+            work: posting.work,
+        }
+    }
+
+    pub fn id(&self) -> u64 {
+        self.label.id
+    }
+
+    #[inline(always)]
+    pub fn set_id(&mut self, id: u64) {
+        self.label.id = id;
+    }
+
+    /// Of a write that is aimed with an `A`.
+    #[inline(always)]
+    pub fn set_remote<A: Aim>(&mut self, remote: RemoteAddress) {
+        self.work.remote = remote;
+        self.image.set_head(1 + A::SEGMENTS, wqe::remote(remote));
+    }
+
+    #[inline(always)]
+    fn posting<A: Aim>(&self, shape: Shape, aim: A) -> Posting<A, &[u8; N]> {
+        Posting {
+            shape,
+            work: Work {
+                id: self.label.id,
+                ..self.work
+            },
+            aim,
+            data: &self.image.payload,
+            held: RawHeld::NOTHING,
+            operation: self.label.kind.operation,
+        }
+    }
+}
+
+/// The next slot of a direct queue: paid for, and holding a NOP that has not been rung.
+///
+/// If this is forgotten, the NOP goes out with the next doorbell.
+pub struct Armed<'a> {
+    shot: Shot<'a>,
+    record: &'a Cell<SendRecord>,
+    flags: Flags,
+}
+
+impl SendQueue {
+    /// Whether `template` is within this queue's limits.
+    #[inline(always)]
+    fn accepts<A: Aim, const N: usize>(&self, template: &Template<N>, aim: A) -> bool {
+        (&template.image.payload).fixed_size(&self.limits).is_some() && aim.belongs_to(&self.domain)
+    }
+
+    /// Posts `template`, which was made with `shape` and `aim`.
+    ///
+    /// # Safety
+    /// The queue pair is live.
+    #[inline(always)]
+    pub unsafe fn fire<A: Aim, const N: usize>(
+        &self,
+        template: &Template<N>,
+        shape: Shape,
+        aim: A,
+    ) -> Result<(), PostError> {
+        let (counter, head) = (self.producer(), overhead(shape, A::SEGMENTS));
+        let blocks = wqe::blocks(head + Size::inline(N).segments);
+        if counter + blocks as u64 <= self.gate.get() && self.accepts(template, aim) {
+            // SAFETY: only the direct path opens the gate, and only over free blocks.
+            unsafe {
+                let Backend::Direct(ring) = &self.backend else {
+                    unreachable_unchecked()
+                };
+                if ring.has_blueflame() {
+                    let record = self.ledger.records.at_slot(ring.slot(counter));
+                    (*record.as_ptr()).held = RawHeld::NOTHING;
+                    record.as_ptr().cast::<Label>().write(template.label);
+                    self.advance(counter, blocks);
+                    Shot::new(ring, counter, Flags::empty()).fire(&template.image, head);
+                    return Ok(());
+                }
+            }
+        }
+        cold_path();
+        // SAFETY: passed on from the caller.
+        unsafe { self.post_template(template, shape, aim) }
+    }
+
+    /// # Safety
+    /// The queue pair is live.
+    #[inline(never)]
+    pub unsafe fn post_template<A: Aim, const N: usize>(
+        &self,
+        template: &Template<N>,
+        shape: Shape,
+        aim: A,
+    ) -> Result<(), PostError> {
+        let posting = template.posting(shape, aim);
+        // SAFETY: passed on from the caller; the payload is copied.
+        unsafe { self.post(self.producer(), &posting, Doorbell::Now) }.map(|_| ())
+    }
+
+    /// Reserves the next slot for any template with up to `head` segments before its payload.
+    /// Gives `None` where a template would not go through BlueFlame, and so gains nothing.
+    #[inline]
+    pub fn arm(&self, head: usize) -> Result<Option<Armed<'_>>, PostError> {
+        let ring = match &self.backend {
+            Backend::Direct(ring) if ring.has_blueflame() && self.deferred.get().is_none() => ring,
+            _ => return self.room_after(1).map(|_| None),
+        };
+        let widest = head + Size::inline(self.limits.inline_bytes as usize).segments;
+        self.room_after(wqe::blocks(widest) as u64)?;
+        let (flags, counter) = (self.claim(1, Flags::empty())?, self.producer());
+        ring.writer(counter).control(Control {
+            opcode: wqe::opcode(Opcode::Nop),
+            segments: 1,
+            flags,
+            immediate: 0,
+        });
+        self.push(SendRecord {
+            id: 0,
+            kind: RecordKind {
+                reported: false,
+                blocks: 1,
+                operation: Operation::Nop,
+                finisher: Finisher::Device,
+            },
+            held: RawHeld::NOTHING,
+        });
+        Ok(Some(Armed {
+            shot: Shot::new(ring, counter, flags),
+            record: self.ledger.records.at(counter),
+            flags,
+        }))
+    }
+
+    /// Gives back the slot of `armed`, which came from this queue's latest post.
+    #[inline]
+    pub fn disarm(&self, armed: &Armed<'_>) {
+        self.ledger.producer.set(armed.shot.counter());
+        // The signal or the fence that it was to carry falls to the next request.
+        if !armed.flags.is_empty() {
+            self.needs_small_fence
+                .set(armed.flags.contains(Flags::SMALL_FENCE));
+            self.refund_lease();
+        }
+    }
+
+    /// Puts `template` in the slot of `armed`.
+    ///
+    /// # Safety
+    /// The queue pair is live. `armed` is its latest post, for a head at least as long as this one,
+    /// and is not used again.
+    #[inline(always)]
+    pub unsafe fn fire_armed<A: Aim, const N: usize>(
+        &self,
+        armed: &Armed<'_>,
+        template: &Template<N>,
+        shape: Shape,
+        aim: A,
+    ) -> Result<(), PostError> {
+        if !self.accepts(template, aim) {
+            cold_path();
+            self.disarm(armed);
+            // SAFETY: passed on from the caller. This names the cause.
+            return unsafe { self.post_template(template, shape, aim) };
+        }
+        let head = overhead(shape, A::SEGMENTS);
+        // SAFETY: `arm` found room for the longest WQE that is accepted, and BlueFlame. The record
+        // is not borrowed, and a label is its start.
+        unsafe {
+            armed.shot.fire(&template.image, head);
+            armed.record.as_ptr().cast::<Label>().write(template.label);
+        }
+        match wqe::blocks(head + Size::inline(N).segments) {
+            1 => {}
+            blocks => self.widen_last(blocks as u64 - 1),
+        }
+        Ok(())
+    }
+}
