@@ -1,0 +1,147 @@
+//! One measuring thread, from making its queues to letting them go.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::mpsc::Receiver;
+
+use anyhow::{Context, Result, ensure};
+use crossbeam_utils::CachePadded;
+use mlx5_direct::{RemoteRegion, Worker};
+use rustix::thread::{CpuSet, sched_setaffinity};
+use serde::{Deserialize, Serialize};
+
+use super::plan::{Op, Path, Plan};
+use super::session::Side;
+use super::slots::{Layout, Slots};
+use super::traffic::{Samples, Traffic};
+use crate::channel::{self, Channel};
+
+/// With this much inline, a WQE of any transport still fits one BlueFlame write of 256 bytes.
+const DEFAULT_INLINE: usize = 188;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Initiator,
+    Responder,
+}
+
+/// One size on one path.
+pub struct Run<'a> {
+    pub side: &'a Side<'a>,
+    pub plan: &'a Plan,
+    pub role: Role,
+    pub size: usize,
+    pub path: Path,
+}
+
+/// What the lanes of one side share.
+pub struct Crew {
+    pub dismissed: AtomicBool,
+    /// How many times a lane has come to a starting line.
+    pub at_start: AtomicUsize,
+    pub requests_done: Vec<CachePadded<AtomicU64>>,
+}
+
+impl Crew {
+    pub fn new(lanes: usize) -> Self {
+        Self {
+            dismissed: AtomicBool::new(false),
+            at_start: AtomicUsize::new(0),
+            requests_done: (0..lanes).map(|_| CachePadded::default()).collect(),
+        }
+    }
+
+    #[inline]
+    pub fn check_wanted(&self) -> Result<()> {
+        ensure!(!self.dismissed.load(Relaxed), "the run was called off");
+        Ok(())
+    }
+
+    pub fn progress(&self) -> u64 {
+        let lanes = self.requests_done.iter();
+        lanes.map(|done| done.load(Relaxed)).sum()
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct LaneAddress {
+    channel: channel::Address,
+    region: Vec<u8>,
+}
+
+pub enum Order {
+    Connect(LaneAddress),
+    Proceed,
+}
+
+pub enum Event {
+    Built(LaneAddress),
+    Connected,
+    Finished(Samples),
+    Checked,
+}
+
+/// Answers each order with an event. The queues live until the orders end, since the peer may
+/// still be using them.
+pub fn work(
+    run: &Run,
+    crew: &Crew,
+    index: usize,
+    orders: &Receiver<Order>,
+    tell: &dyn Fn(Event),
+) -> Result<()> {
+    if let Some(&core) = run.side.cores.get(index) {
+        pin_to(core)?;
+    }
+    let device = &run.side.nic.device;
+    let path = match run.path {
+        Path::Direct => mlx5_direct::Path::Direct,
+        Path::Verbs => mlx5_direct::Path::Verbs,
+    };
+    let worker = Worker::builder(device).path(path).build()?;
+    let layout = Layout::new(run.plan, run.size);
+    let inline_up_to = run
+        .plan
+        .inline
+        .or(device.info().is_mlx5.then_some(DEFAULT_INLINE));
+    let wants_inline = matches!(run.plan.op, Op::Send | Op::Write)
+        && inline_up_to.is_none_or(|most| run.size <= most);
+    let options = channel::Options {
+        transport: run.plan.transport,
+        placement: run.side.placement,
+        depth: layout.depth,
+        max_inline: inline_up_to.map(|_| if wants_inline { run.size } else { 0 }),
+        max_gather: 1,
+    };
+    let mut channel = Channel::new(device, &worker, options)?;
+    let inline = wants_inline && run.size <= channel.max_inline();
+    let slots = Slots::new(device, layout, inline)?;
+    tell(Event::Built(LaneAddress {
+        channel: channel.address()?,
+        region: slots.remote().to_bytes().into(),
+    }));
+
+    let Ok(Order::Connect(peer)) = orders.recv() else {
+        return Ok(());
+    };
+    channel.connect(&peer.channel)?;
+    let remote = RemoteRegion::from_bytes(&peer.region)?;
+    let mut traffic = Traffic::new(run, crew, index, channel, slots, remote)?;
+    tell(Event::Connected);
+
+    if orders.recv().is_ok() {
+        tell(Event::Finished(traffic.run()?));
+    }
+    while orders.recv().is_ok() {
+        traffic.closing_check()?;
+        tell(Event::Checked);
+    }
+    Ok(())
+}
+
+fn pin_to(core: usize) -> Result<()> {
+    let refusal = || format!("core {core} does not exist, or this process may not run on it");
+    ensure!(core < CpuSet::MAX_CPU, refusal());
+    let mut only = CpuSet::new();
+    only.set(core);
+    sched_setaffinity(None, &only).with_context(refusal)
+}
