@@ -1,0 +1,6 @@
+//! The engine against the stock rdma-core: its library, and its programs.
+
+#![allow(unsafe_code)]
+
+mod differential;
+mod pingpong;
