@@ -14,6 +14,7 @@ mod event;
 mod handle;
 mod limits;
 mod memlock;
+mod misfit;
 mod port;
 mod qp;
 mod registration;

@@ -91,7 +91,7 @@ pub struct PortInfo {
     /// Whether every packet must carry a global route header.
     pub needs_global_route: bool,
     gid_table_len: usize,
-    pkey_table_len: u16,
+    pub(super) pkey_table_len: u16,
 }
 
 /// The protocol that goes with a GID.

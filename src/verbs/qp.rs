@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::context::Context;
 use super::handle::{Handle, check};
 use super::memlock::pinning_error;
-use super::{Cq, QpAttributes, QpState, Srq, ThreadDomain, XrcDomain, transition};
+use super::{Cq, QpAttributes, QpState, Srq, ThreadDomain, XrcDomain, misfit, transition};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys;
 use crate::work::{DcKey, Gid, Lid, QpNumber};
@@ -208,8 +208,7 @@ impl Qp {
 
     pub fn modify(&mut self, change: &QpAttributes) -> Result<()> {
         change.check_ranges(&self.context.info)?;
-        let (raw, mask) = change.to_verbs();
-        self.apply(raw, mask, change.state)
+        self.apply(change, u32::MAX)
     }
 
     /// Moves from `from` to `to` with just those of `settings` that this transition requires.
@@ -219,17 +218,18 @@ impl Qp {
             ..*settings
         };
         change.check_ranges(&self.context.info)?;
-        let (raw, mut mask) = change.to_verbs();
         let mut wanted = sys::IBV_QP_STATE | transition::required(self.kind, from, to);
         if self.kind == QpKind::DcInitiator && to == QpState::ReadyToReceive {
             // Optional, but on RoCE it is where the source GID comes from.
             wanted |= sys::IBV_QP_AV;
         }
-        mask &= wanted;
-        self.apply(raw, mask, Some(to))
+        self.apply(&change, wanted)
     }
 
-    fn apply(&mut self, mut raw: sys::ibv_qp_attr, mask: u32, to: Option<QpState>) -> Result<()> {
+    /// Sets those attributes of `change` that are in the mask `wanted`.
+    fn apply(&mut self, change: &QpAttributes, wanted: u32) -> Result<()> {
+        let (mut raw, present) = change.to_verbs();
+        let (mask, to) = (present & wanted, change.state);
         let (number, device) = (self.number(), self.context.name());
         // SAFETY: the queue pair is live, and `raw` holds what `mask` names.
         let code = unsafe { sys::ibv_modify_qp(self.as_ptr(), &mut raw, mask as c_int) };
@@ -240,14 +240,17 @@ impl Qp {
             }
             return Ok(());
         };
-        let Some(from) = self.query().ok().and_then(|now| now.state) else {
+        let now = self.query().unwrap_or_default();
+        let Some(from) = now.state else {
             return Err(error);
         };
         let to = to.unwrap_or(from);
-        let cause = transition::explain(self.kind, from, to, mask).unwrap_or_else(|| {
-            let names = QpAttributes::names(mask);
-            format!("the device refused the value of one of {names}")
-        });
+        let cause = transition::explain(self.kind, from, to, mask)
+            .or_else(|| misfit::explain(&self.context, change, mask, now.port))
+            .unwrap_or_else(|| {
+                let names = QpAttributes::names(mask);
+                format!("the device refused the value of one of {names}")
+            });
         Err(error.explained(
             ErrorKind::Transition,
             format_args!("going from {from:?} to {to:?}, {cause}"),
