@@ -102,8 +102,8 @@ impl SetupLink {
     /// The most bytes in one message.
     pub const MAX_MESSAGE: usize = 1 << 16;
 
-    /// Connects to a [`SetupListener`], and keeps trying for `timeout` while there is none yet. The
-    /// link starts with the same time-out, up to a minute.
+    /// Connects to a [`SetupListener`], and keeps trying for `timeout` while there is none yet. It
+    /// tries at least once. The link starts with the same time-out, up to a minute.
     pub fn connect(address: impl ToSocketAddrs + fmt::Debug, timeout: Duration) -> Result<Self> {
         let deadline = Deadline::after(timeout);
         let candidates: Vec<SocketAddr> = address
@@ -117,8 +117,11 @@ impl SetupLink {
             })?
             .collect();
         let mut last: io::Error = io::ErrorKind::TimedOut.into();
-        for peer in candidates.iter().cycle() {
-            let Ok(left) = deadline.left() else { break };
+        for (attempt, peer) in candidates.iter().cycle().enumerate() {
+            let left = deadline.left().unwrap_or_default();
+            if left.is_zero() && attempt >= candidates.len() {
+                break;
+            }
             // A candidate that swallows packets must leave time for the others.
             match TcpStream::connect_timeout(
                 peer,
