@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
+use rustix::process::{Signal, getpid, kill_process};
 
 use crate::{Error, config};
 
@@ -21,6 +22,7 @@ pub struct Faults {
     failed_creation: f64,
     failed_creation_at: Option<u64>,
     port_down_at: Option<u64>,
+    killed_at: Option<u64>,
 }
 
 impl Faults {
@@ -62,9 +64,18 @@ impl Faults {
         self
     }
 
+    /// Lets the device send `packets`, and then kills **this process** with `SIGKILL`.
+    ///
+    /// It is for the peer of the program under test. Packets that have not left the process by
+    /// then are lost with it.
+    pub fn killed_after(mut self, packets: u64) -> Self {
+        self.killed_at = Some(packets);
+        self
+    }
+
     pub(crate) fn from_environment() -> Result<Self, Error> {
         let expected = "a list such as seed=7,delay=0.1,loss=0.01,failed_creation=0.01,\
-                        failed_creation_after=3,port_down_after=1000";
+                        failed_creation_after=3,port_down_after=1000,killed_after=5000";
         config::variable("MLX5_SOFTNIC_FAULTS", expected, Self::parse)
             .map(Option::unwrap_or_default)
     }
@@ -89,6 +100,7 @@ impl Faults {
                 "failed_creation" => faults.failed_creation(probability?),
                 "failed_creation_after" => faults.failed_creation_after(count?),
                 "port_down_after" => faults.port_down_after(count?),
+                "killed_after" => faults.killed_after(count?),
                 _ => return None,
             })
         })
@@ -122,7 +134,12 @@ impl Injector {
         count_down(&mut self.faults.failed_creation_at) | self.strikes(self.faults.failed_creation)
     }
 
-    pub fn downs_port(&mut self) -> bool {
+    /// Counts a packet that is about to be sent, and returns whether its port goes down first.
+    pub fn count_packet(&mut self) -> bool {
+        if count_down(&mut self.faults.killed_at) {
+            // A process may always signal itself.
+            let _ = kill_process(getpid(), Signal::KILL);
+        }
         count_down(&mut self.faults.port_down_at)
     }
 

@@ -12,7 +12,7 @@ use super::{
     events::{Event, Listener},
 };
 use crate::{
-    ids::{Cqn, MASK_24},
+    ids::{Cqn, MASK_24, Qpn},
     memory::Memory,
     violation::{Reports, Rule},
 };
@@ -117,8 +117,8 @@ impl Cq {
         Some(())
     }
 
-    /// Writes what is staged, and returns whether all of it fitted.
-    fn publish(&mut self, timestamp: u64) -> bool {
+    /// Writes what is staged, and returns the QP of the first completion that did not fit.
+    fn publish(&mut self, timestamp: u64) -> Option<Qpn> {
         let mut staged = mem::take(&mut self.staged);
         let slots = self.ring.slots();
         let room = if self.ignores_overrun {
@@ -126,14 +126,14 @@ impl Cq {
         } else {
             slots.saturating_sub(self.unconsumed())
         };
-        let fitted = staged.len() <= room as usize;
+        let lost = staged.get(room as usize).map(|cqe| cqe.qpn);
         staged.truncate(room as usize);
         let compresses = self.compresses;
         for run in staged.chunk_by(|cqe, next| compresses && cqe.compresses_with(next)) {
             run.chunks(MAX_COMPRESSED)
                 .for_each(|run| self.write(run, timestamp));
         }
-        fitted
+        lost
     }
 
     fn write(&mut self, run: &[Cqe], timestamp: u64) {
@@ -247,13 +247,14 @@ impl Cqs {
             let Some(cq) = self.queues.get_mut(cqn) else {
                 return false;
             };
-            cq.dead = !cq.publish(timestamp);
+            let lost = cq.publish(timestamp);
+            cq.dead = lost.is_some();
             if cq.dead {
                 cq.errors.raise(Event::CqError);
                 let detail = format!(
                     "CQ {cqn:?} overran its {} slots: the card is at index {}, and the consumer index in the record is {}",
                     cq.ring.slots(), cq.produced & MASK_24, cq.record.record(CONSUMER_WORD));
-                reports.add(Rule::CqOverrun, None, detail);
+                reports.add(Rule::CqOverrun, lost, detail);
             }
             cq.dead
         });

@@ -151,7 +151,7 @@ impl Qp {
         {
             return Attempt::Delayed(delay);
         }
-        if shared.faults.downs_port()
+        if shared.faults.count_packet()
             && let Some(port) = shared.ports.get_mut(self.attributes.port)
         {
             port.up = false;

@@ -99,7 +99,9 @@ impl Uars {
             users: 0,
             heads: Heads::default(),
             earlier_heads: Heads::default(),
-            contents: Vec::new(),
+            contents: uar
+                .part(REGISTERS, HALVES * HALF_SIZE)
+                .map_or_else(Vec::new, |registers| registers.to_vec()),
             last_half: Default::default(),
             posts: Vec::new(),
             wiped: false,

@@ -130,7 +130,11 @@ impl Qp {
 
         shared.work += 1;
         work.acknowledged += length;
-        send.setbacks = Setbacks::default();
+        // An injected delay holds a later packet, and outlasts this answer.
+        send.setbacks = Setbacks {
+            pause: send.setbacks.pause,
+            ..Setbacks::default()
+        };
         let flight = &mut send.flight;
         flight.first_psn = flight.first_psn.after(length, mtu);
         flight.packets -= 1;

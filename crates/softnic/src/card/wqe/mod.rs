@@ -360,3 +360,60 @@ fn be32(bytes: &[u8], offset: usize) -> u32 {
 fn be64(bytes: &[u8], offset: usize) -> u64 {
     u64::from_be_bytes(field(bytes, offset))
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    /// This reaches the transports and the UMRs that the tests on real rings leave out.
+    #[test]
+    fn any_bytes_give_a_task_or_a_fault() {
+        let transports = [
+            Transport::Reliable,
+            Transport::Unreliable,
+            Transport::Datagram,
+            Transport::XrcInitiator,
+            Transport::DcInitiator,
+        ];
+        let opcodes = [
+            NOP,
+            SEND_INVALIDATE,
+            WRITE,
+            SEND,
+            READ,
+            FETCH_ADD,
+            UMR,
+            0x77,
+        ];
+        let mut random = fastrand::Rng::with_seed(7);
+        let mut outcomes = BTreeSet::new();
+        for _ in 0..20_000 {
+            let units = [random.usize(..64), 8, 12][random.usize(..3)];
+            let mut bytes = vec![0; units.max(1) * UNIT];
+            (bytes[3], bytes[7]) = (opcodes[random.usize(..opcodes.len())], units as u8);
+            if bytes[3] == UMR && units == 12 {
+                let binds: u64 = 1 | 1 << 6 | 1 << 13 | 0xf << 18 | 1 << 29;
+                (bytes[16], bytes[21]) = (0x80, 4);
+                bytes[24..32].copy_from_slice(&binds.to_be_bytes());
+            }
+            for _ in 0..random.usize(..bytes.len() / 4) {
+                let at = random.usize(..bytes.len());
+                bytes[at] = [random.u8(..), 0x80][random.usize(..2)];
+            }
+            let transport = transports[random.usize(..transports.len())];
+            let (unit, body) = bytes.split_first_chunk().unwrap();
+            outcomes.insert(
+                match Task::decode(transport, &Control::decode(unit), body) {
+                    Ok(Task::Nothing) => "nothing",
+                    Ok(Task::Message(_)) => "message",
+                    Ok(Task::Window(_)) => "window",
+                    Err(fault) => fault,
+                },
+            );
+            assert!(describe(transport, &bytes).lines().count() > units);
+        }
+        assert!(outcomes.len() >= 11, "{outcomes:?}");
+    }
+}
