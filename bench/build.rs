@@ -1,0 +1,10 @@
+//! Compiles the libmlx5 peer, which is in C so that it is measured as its users call it.
+
+fn main() {
+    println!("cargo::rerun-if-changed=c");
+    cc::Build::new()
+        .file("c/verbs.c")
+        .opt_level(3)
+        .compile("verbs_peer");
+    println!("cargo::rustc-link-lib=ibverbs");
+}

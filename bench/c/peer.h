@@ -1,0 +1,36 @@
+/* What a peer written in C offers to the benchmarks. `src/peer.rs` mirrors it. */
+#pragma once
+
+#include <stddef.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { ROUND = 256, BATCH = 32, PAYLOAD = 8 };
+
+struct rig;
+typedef void stage(struct rig *);
+
+/* One round is `before`, `measured` and `after`, which checks that the work was done. */
+struct operation {
+	const char *name;
+	stage *before, *measured, *after;
+};
+
+struct peer {
+	/* `step` lets the soft NIC work, and gives zero once it has nothing to do. */
+	struct rig *(*open)(const char *device, size_t (*step)(void));
+	stage *close;
+	/* Ends with a null name. */
+	const struct operation *operations;
+};
+
+/* A peer that did not do its work has no figure to give. */
+#define REQUIRE(condition)                                                                   \
+	do {                                                                                 \
+		if (!(condition)) {                                                          \
+			fprintf(stderr, "%s:%d: failed: %s\n", __FILE__, __LINE__, #condition); \
+			exit(1);                                                             \
+		}                                                                            \
+	} while (0)
+
+static void nothing(struct rig *rig) { (void)rig; }

@@ -1,0 +1,233 @@
+//! Two connected queue pairs: the single-queue cases.
+
+use std::hint::black_box;
+
+use anyhow::{Result, ensure};
+use mlx5_direct::{
+    CompletionQueue, PostError, QueuePair, RemoteAddress, Request, SharedReceiveQueue,
+};
+
+use super::BATCH;
+use super::site::{LONGEST, PATTERN, Site, check_ids, run_device};
+use super::tier::{MESSAGE, Tier};
+use crate::{Meter, ROUND};
+
+pub struct Link<T> {
+    sender: QueuePair,
+    receiver: QueuePair,
+    shared: Option<SharedReceiveQueue>,
+    outgoing: T,
+    incoming: T,
+    site: Site,
+}
+
+#[inline(never)]
+fn write_arrays<const N: usize, const PER_DOORBELL: usize>(
+    qp: &mut QueuePair,
+    bytes: &[u8; N],
+    target: RemoteAddress,
+) -> Result<(), PostError> {
+    let write = |id: usize| {
+        Request::write(bytes, target.offset(id * N))
+            .id(id as u64)
+            .signaled()
+    };
+    for start in (0..ROUND).step_by(PER_DOORBELL) {
+        if PER_DOORBELL == 1 {
+            qp.post(write(start))?;
+        } else {
+            let mut batch = qp.batch();
+            for id in start..start + PER_DOORBELL {
+                batch.post(write(id))?;
+            }
+        }
+    }
+    Ok(())
+}
+
+#[inline(never)]
+fn write_slices(qp: &mut QueuePair, bytes: &[u8], target: RemoteAddress) -> Result<(), PostError> {
+    for id in 0..ROUND {
+        let remote = target.offset(id * bytes.len());
+        qp.post(Request::write(bytes, remote).id(id as u64).signaled())?;
+    }
+    Ok(())
+}
+
+#[inline(never)]
+fn send<T: Tier, const PER_DOORBELL: usize>(
+    qp: &mut QueuePair,
+    memory: &mut T,
+) -> Result<(), PostError> {
+    let mut pieces = memory.pieces();
+    let request = |(id, piece): (usize, T::Piece)| Request::send(piece).id(id as u64).signaled();
+    // SAFETY: a rig drops its queue pairs before its memory, and reads that between rounds only.
+    unsafe {
+        if PER_DOORBELL == 1 {
+            for next in (0..ROUND).zip(pieces) {
+                qp.post_raw(request(next)).map_err(Into::into)?;
+            }
+            return Ok(());
+        }
+        for start in (0..ROUND).step_by(PER_DOORBELL) {
+            let mut batch = qp.batch();
+            for next in (start..start + PER_DOORBELL).zip(&mut pieces) {
+                batch.post_raw(request(next)).map_err(Into::into)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+macro_rules! receive_loop {
+    ($name:ident, $queue:ty) => {
+        #[inline(never)]
+        pub fn $name<T: Tier>(queue: &mut $queue, memory: &mut T) -> Result<(), PostError> {
+            let mut pieces = memory.pieces();
+            for start in (0..ROUND).step_by(BATCH) {
+                let mut batch = queue.receive_batch();
+                for (id, piece) in (start..start + BATCH).zip(&mut pieces) {
+                    // SAFETY: as in `send`.
+                    unsafe { batch.receive_raw(piece, id as u64) }.map_err(Into::into)?;
+                }
+            }
+            Ok(())
+        }
+    };
+}
+
+receive_loop!(receive_own, QueuePair);
+receive_loop!(receive_shared, SharedReceiveQueue);
+receive_loop!(
+    receive_datagrams,
+    QueuePair<mlx5_direct::transport::Datagram>
+);
+
+#[inline(never)]
+fn poll_empty(cq: &CompletionQueue) -> Result<u64> {
+    let mut found: u64 = 0;
+    for _ in 0..ROUND {
+        for done in cq.poll() {
+            found += 1 + done?.id();
+        }
+    }
+    Ok(found)
+}
+
+impl<T: Tier> Link<T> {
+    pub fn open(site: Site) -> Result<Self> {
+        Self::with(site, None)
+    }
+
+    pub fn open_shared(site: Site) -> Result<Self> {
+        let shared = site
+            .worker
+            .shared_receive_queue(&site.receives)
+            .depth(ROUND)
+            .build()?;
+        Self::with(site, Some(shared))
+    }
+
+    fn with(site: Site, shared: Option<SharedReceiveQueue>) -> Result<Self> {
+        let worker = &site.worker;
+        let sender = worker
+            .reliable(&site.sends)
+            .send_depth(ROUND)
+            .receive_depth(0);
+        let receiver = worker.reliable(&site.receives).receive_depth(ROUND);
+        let mut sender = sender.max_inline(LONGEST).build()?;
+        let mut receiver = match &shared {
+            Some(shared) => receiver.shared_receives(shared).build()?,
+            None => receiver.build()?,
+        };
+        sender.connect(&receiver.endpoint())?;
+        receiver.connect(&sender.endpoint())?;
+        let mut incoming = T::new(worker, MESSAGE)?;
+        incoming.fill(0);
+        Ok(Self {
+            sender,
+            receiver,
+            shared,
+            outgoing: T::new(worker, MESSAGE)?,
+            incoming,
+            site,
+        })
+    }
+
+    fn post_receives(&mut self) -> Result<(), PostError> {
+        match &mut self.shared {
+            Some(shared) => receive_shared(shared, &mut self.incoming),
+            None => receive_own(&mut self.receiver, &mut self.incoming),
+        }
+    }
+
+    fn post_sends(&mut self) -> Result<(), PostError> {
+        send::<T, BATCH>(&mut self.sender, &mut self.outgoing)
+    }
+
+    fn complete_sends(&mut self) -> Result<()> {
+        run_device();
+        check_ids(self.outgoing.poll::<false>(&self.site.sends)?, 0)
+    }
+
+    fn complete_receives(&mut self) -> Result<()> {
+        let sum = self.incoming.poll::<true>(&self.site.receives)?;
+        self.incoming.check_received(sum)
+    }
+
+    pub fn write_inline<const N: usize, const PER_DOORBELL: usize>(
+        &mut self,
+        meter: &mut Meter,
+    ) -> Result<()> {
+        let (bytes, target) = (black_box(&[PATTERN; N]), self.site.target());
+        meter.measure(|| write_arrays::<N, PER_DOORBELL>(&mut self.sender, bytes, target))?;
+        self.site.complete_inline()?;
+        self.site.check_written(N)
+    }
+
+    pub fn write_slice<const N: usize>(&mut self, meter: &mut Meter) -> Result<()> {
+        let (bytes, target) = (black_box(&[PATTERN; N][..]), self.site.target());
+        meter.measure(|| write_slices(&mut self.sender, bytes, target))?;
+        self.site.complete_inline()?;
+        self.site.check_written(N)
+    }
+
+    pub fn send<const PER_DOORBELL: usize>(&mut self, meter: &mut Meter) -> Result<()> {
+        self.post_receives()?;
+        meter.measure(|| send::<T, PER_DOORBELL>(&mut self.sender, &mut self.outgoing))?;
+        self.complete_sends()?;
+        self.complete_receives()
+    }
+
+    pub fn receive(&mut self, meter: &mut Meter) -> Result<()> {
+        meter.measure(|| self.post_receives())?;
+        self.post_sends()?;
+        self.complete_sends()?;
+        self.complete_receives()
+    }
+
+    pub fn poll_empty(&mut self, meter: &mut Meter) -> Result<()> {
+        let found = meter.measure(|| poll_empty(&self.site.sends))?;
+        ensure!(found == 0, "an empty queue gave a completion");
+        Ok(())
+    }
+
+    pub fn poll_sends(&mut self, meter: &mut Meter) -> Result<()> {
+        self.post_receives()?;
+        self.post_sends()?;
+        run_device();
+        check_ids(
+            meter.measure(|| self.outgoing.poll::<false>(&self.site.sends))?,
+            0,
+        )?;
+        self.complete_receives()
+    }
+
+    pub fn poll_receives(&mut self, meter: &mut Meter) -> Result<()> {
+        self.post_receives()?;
+        self.post_sends()?;
+        self.complete_sends()?;
+        let sum = meter.measure(|| self.incoming.poll::<true>(&self.site.receives))?;
+        self.incoming.check_received(sum)
+    }
+}

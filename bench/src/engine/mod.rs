@@ -1,0 +1,91 @@
+//! The engine's cases, through its public API.
+
+#![allow(unsafe_code)]
+
+mod datagram;
+mod fan_in;
+mod link;
+mod prepared;
+mod site;
+mod tier;
+
+use anyhow::Result;
+use mlx5_direct::Path;
+
+use crate::{Case, Implementation, Meter, Round};
+use datagram::Datagrams;
+use fan_in::FanIn;
+use link::Link;
+use prepared::Desk;
+use site::Site;
+use tier::{Raw, Safe, Tier};
+
+/// Requests to a doorbell or a poll in the `x32` cases.
+const BATCH: usize = 32;
+
+/// The case that makes a rig on `path` with `open`, and gives it to `round` again and again.
+fn case<R: 'static>(
+    op: impl Into<String>,
+    path: Path,
+    open: impl Fn(Site) -> Result<R> + 'static,
+    round: fn(&mut R, &mut Meter) -> Result<()>,
+) -> Case {
+    Case::new(op, move |device: &str| -> Result<Round> {
+        let mut rig = open(Site::open(device, path)?)?;
+        Ok(Box::new(move |meter| round(&mut rig, meter)))
+    })
+}
+
+fn cases_of<T: Tier>(path: Path) -> Vec<Case> {
+    let link = |op: &str, round| case(op, path, Link::<T>::open, round);
+    let shared = |op: &str, round| case(op, path, Link::<T>::open_shared, round);
+    let fan_in = |op: &str, qps, round| case(op, path, move |at| FanIn::<T>::open(at, qps), round);
+    let mut cases = vec![
+        link("write_inline", Link::write_inline::<8, 1>),
+        link("send_sge", Link::send::<1>),
+        link("write_inline_x32", Link::write_inline::<8, BATCH>),
+        link("send_sge_x32", Link::send::<BATCH>),
+        link("recv_x32", Link::receive),
+        link("poll_empty", Link::poll_empty),
+        link("poll_x32", Link::poll_sends),
+        link("poll_recv_x32", Link::poll_receives),
+        link("write_slice", Link::write_slice::<8>),
+        shared("srq_recv_x32", Link::receive),
+        case("ud_send_sge", path, Datagrams::<T>::open, Datagrams::send),
+        case("prepared_fire", path, Desk::open, Desk::fire_triggers),
+        case("prepared_post", path, Desk::open, Desk::fire_in_turn),
+    ];
+    if path == Path::Direct {
+        cases.extend([
+            fan_in("poll_10_qps", 10, FanIn::poll_sends),
+            fan_in("poll_10k_qps", 10_000, FanIn::poll_sends),
+            fan_in("poll_srq_10_qps", 10, FanIn::poll_receives),
+            fan_in("poll_srq_10k_qps", 10_000, FanIn::poll_receives),
+        ]);
+    }
+    cases
+}
+
+pub fn cases(implementation: Implementation) -> Vec<Case> {
+    match implementation {
+        Implementation::Safe => cases_of::<Safe>(Path::Direct),
+        Implementation::Fallback => cases_of::<Raw>(Path::Verbs),
+        _ => cases_of::<Raw>(Path::Direct),
+    }
+}
+
+/// Inline writes by payload size and sends by batch size, on the direct path's `unsafe` tier.
+pub fn sweeps() -> Vec<Case> {
+    let link = |op: String, round| case(op, Path::Direct, Link::<Raw>::open, round);
+    macro_rules! by_size {
+        ($($size:literal),*) => {[$(
+            link(format!("array_bytes/{}", $size), Link::write_inline::<$size, 1>),
+            link(format!("slice_bytes/{}", $size), Link::write_slice::<$size>),
+        )*]};
+    }
+    macro_rules! by_batch {
+        ($($batch:literal),*) => {[$(link(format!("batch/{}", $batch), Link::send::<$batch>),)*]};
+    }
+    let sizes = by_size!(8, 28, 64, 128, 220).into_iter();
+    sizes.chain(by_batch!(2, 4, 8, 16, 64, 256)).collect()
+}

@@ -1,0 +1,98 @@
+//! The peers that are written in C. `c/peer.h` has their interface.
+
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, CString, c_char, c_void};
+
+use anyhow::{Context, Result};
+
+use crate::{Case, Implementation, Meter, Round, UCX_PEER_VARIABLE};
+
+type Stage = unsafe extern "C" fn(*mut c_void);
+
+#[repr(C)]
+struct Operation {
+    name: *const c_char,
+    before: Stage,
+    measured: Stage,
+    after: Stage,
+}
+
+#[repr(C)]
+struct Peer {
+    open: unsafe extern "C" fn(*const c_char, extern "C" fn() -> usize) -> *mut c_void,
+    close: Stage,
+    operations: *const Operation,
+}
+
+unsafe extern "C" {
+    static verbs_peer: Peer;
+    static verbs_wr_peer: Peer;
+}
+
+extern "C" fn step() -> usize {
+    mlx5_softnic::step()
+}
+
+struct Rig {
+    state: *mut c_void,
+    close: Stage,
+}
+
+impl Rig {
+    fn round(&self, operation: &Operation, meter: &mut Meter) {
+        // SAFETY: the stages are of the peer that opened `state`, and run in their order.
+        unsafe {
+            (operation.before)(self.state);
+            meter.measure(|| (operation.measured)(self.state));
+            (operation.after)(self.state);
+        }
+    }
+}
+
+impl Drop for Rig {
+    fn drop(&mut self) {
+        // SAFETY: this is the last use of `state`.
+        unsafe { (self.close)(self.state) }
+    }
+}
+
+fn load_ucx() -> Result<&'static Peer> {
+    let path = std::env::var_os(UCX_PEER_VARIABLE).context("scripts/compare builds UCX's peer")?;
+    // SAFETY: the library is `c/ucx.c`, whose `ucx_peer` is a `Peer`; it is never unloaded.
+    unsafe {
+        let library = Box::leak(Box::new(libloading::Library::new(path)?));
+        Ok(&**library.get::<*const Peer>(b"ucx_peer")?)
+    }
+}
+
+pub fn cases(implementation: Implementation) -> Result<Vec<Case>> {
+    // SAFETY: the C side never writes these.
+    let (classic, extended) = unsafe { (&verbs_peer, &verbs_wr_peer) };
+    let peer: &'static Peer = match implementation {
+        Implementation::Ucx => load_ucx()?,
+        Implementation::VerbsWr => extended,
+        _ => classic,
+    };
+    let mut cases: Vec<Case> = Vec::new();
+    let mut next = peer.operations;
+    // SAFETY: the list is static, and whole up to the entry whose name is null.
+    unsafe {
+        while !(*next).name.is_null() {
+            let operation: &'static Operation = &*next;
+            let start = move |device: &str| -> Result<Round> {
+                let rig = Rig {
+                    state: (peer.open)(CString::new(device)?.as_ptr(), step),
+                    close: peer.close,
+                };
+                Ok(Box::new(move |meter| {
+                    rig.round(operation, meter);
+                    Ok(())
+                }))
+            };
+            cases.push(Case::new(CStr::from_ptr(operation.name).to_str()?, start));
+            next = next.add(1);
+        }
+    }
+    Ok(cases)
+}
