@@ -15,7 +15,7 @@ const TAG_BITS: usize = 0b111;
 /// An owner that fits in one pointer with its low three bits free.
 ///
 /// # Safety
-/// `from_pointer` rebuilds the value that `pointer` was taken from, and `TAG` is unique.
+/// `from_pointer` rebuilds the value that `pointer` was taken from, and `TAG` is unique and below 6.
 pub unsafe trait Holdable: Sized {
     const TAG: usize;
 
@@ -28,7 +28,10 @@ pub unsafe trait Holdable: Sized {
     /// It owns nothing until `self` is forgotten.
     #[inline(always)]
     fn raw_held(&self) -> RawHeld {
-        RawHeld(self.pointer().map_addr(|address| address | Self::TAG))
+        let held = RawHeld(self.pointer().map_addr(|address| address | Self::TAG));
+        // SAFETY: no owner has that tag. Saying so lets the compiler tell at each post whether it holds memory.
+        unsafe { std::hint::assert_unchecked(held != RawHeld::NOTHING) };
+        held
     }
 }
 
@@ -83,7 +86,7 @@ pub struct RawHeld(*mut ());
 
 impl RawHeld {
     /// What inline data and the `unsafe` tier hold, so that no id is ever taken for a buffer.
-    pub const NOTHING: Self = Self(ptr::null_mut());
+    pub const NOTHING: Self = Self(ptr::without_provenance_mut(TAG_BITS - 1));
     /// Marks a record that has no request.
     pub const VACANT: Self = Self(ptr::without_provenance_mut(TAG_BITS));
 
@@ -117,7 +120,7 @@ impl Held {
 
     #[inline(always)]
     fn is<T: Holdable>(&self) -> bool {
-        self.0.tag() == T::TAG && self.0 != RawHeld::NOTHING
+        self.0.tag() == T::TAG
     }
 
     /// The value, if it is a `T`. Anything else is dropped.
@@ -127,6 +130,15 @@ impl Held {
         self.is::<T>().then(|| unsafe {
             T::from_pointer(ManuallyDrop::new(self).0.0.wrapping_byte_sub(T::TAG))
         })
+    }
+
+    /// See [`Slot::select`]. It does nothing unless the value is a [`Buffer`].
+    #[inline(always)]
+    pub fn select(&mut self, skip: u32, len: u32) {
+        if self.is::<Buffer>() {
+            // SAFETY: the tag, which is zero, tells the type, and the copy is never dropped.
+            ManuallyDrop::new(unsafe { Buffer::from_pointer(self.0.0) }).select(skip, len);
+        }
     }
 
     /// Looks at the value, if it is a `T`.

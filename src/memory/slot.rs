@@ -15,16 +15,18 @@ use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering, fence};
 use crossbeam_utils::CachePadded;
 
 use super::mapping::Mapping;
-use crate::work::{Address, LocalKey, Sge};
+use crate::work::{Address, LocalKey, Sge, cold_path};
 
 /// It lies outside the registered memory, where no device can write it.
 #[repr(C, align(64))]
 pub struct Header {
     /// The buffer's contents are the `len` bytes at `data`, which lie inside its room.
     data: *mut u8,
-    len: u32,
     key: LocalKey,
+    len: u32,
     room: *mut u8,
+    /// Each length follows a copy of the key, so that a post reads both in one load.
+    room_key: LocalKey,
     room_len: u32,
     /// The next in the free list, the returned stack or a buffer list.
     next: *mut Header,
@@ -82,6 +84,7 @@ impl Slots {
             len: 0,
             key,
             room: start.wrapping_add(index * stride),
+            room_key: key,
             room_len,
             next: ptr::null_mut(),
             sharers: AtomicUsize::new(0),
@@ -205,9 +208,14 @@ impl Slot {
     #[inline(always)]
     pub fn select(&mut self, skip: u32, len: u32) {
         let header = self.header_mut();
-        let skip = skip.min(header.room_len);
+        let (mut skip, mut len) = (skip, len);
+        if u64::from(skip) + u64::from(len) > u64::from(header.room_len) {
+            cold_path();
+            skip = skip.min(header.room_len);
+            len = header.room_len - skip;
+        }
         header.data = header.room.wrapping_add(skip as usize);
-        header.len = len.min(header.room_len - skip);
+        header.len = len;
     }
 
     #[inline(always)]
@@ -219,9 +227,9 @@ impl Slot {
     #[inline(always)]
     pub fn room(&self) -> Sge {
         let header = self.header();
-        // SAFETY: a pool refuses to make buffers of no bytes.
-        unsafe { std::hint::assert_unchecked(header.room_len != 0) };
-        Sge::new(Address::of(header.room), header.room_len, header.key)
+        // SAFETY: a pool refuses to make buffers of no bytes, or of 2 GiB.
+        unsafe { std::hint::assert_unchecked(header.room_len as i32 > 0) };
+        Sge::new(Address::of(header.room), header.room_len, header.room_key)
     }
 
     /// The slot after this one in a list. `Slot`'s own drop does not follow the link.

@@ -15,6 +15,12 @@ pub const ARM_OFFSET: usize = 0x20;
 type MiniCqe = [U32; 2];
 const MINIS_PER_SLOT: usize = 8;
 
+/// The next CQE of a ring, and where it lies.
+pub struct Peeked {
+    pub cqe: Cqe,
+    slot: *mut Cqe,
+}
+
 /// The memory of a completion queue, and the place of its consumer.
 #[repr(C)]
 pub struct CqRing {
@@ -122,15 +128,31 @@ impl CqRing {
 
     /// The next CQE, if the device has written it.
     #[inline(always)]
-    pub fn peek(&self) -> Option<Cqe> {
+    pub fn peek(&self) -> Option<Peeked> {
+        let slot = self.next.get();
         // SAFETY: `next` is always a slot of the ring.
-        unsafe { Self::read_if_owned(self.next.get(), self.owner.get()) }
+        let cqe = unsafe { Self::read_if_owned(slot, self.owner.get()) }?;
+        Some(Peeked { cqe, slot })
     }
 
-    /// Moves past the CQE that [`peek`](Self::peek) gave.
+    /// As [`advance`](Self::advance), without reading the place again.
+    ///
+    /// # Safety
+    /// `peeked` is from this ring.
+    #[inline(always)]
+    pub unsafe fn advance_past(&self, peeked: &Peeked) {
+        self.move_on_from(peeked.slot);
+    }
+
+    /// Moves past the next CQE, which the device has written.
     #[inline(always)]
     pub fn advance(&self) {
-        let next = self.next.get().wrapping_byte_add(self.stride);
+        self.move_on_from(self.next.get());
+    }
+
+    #[inline(always)]
+    fn move_on_from(&self, slot: *mut Cqe) {
+        let next = slot.wrapping_byte_add(self.stride);
         self.next.set(next);
         if next == self.end {
             crate::work::cold_path();

@@ -18,17 +18,18 @@ const RECEIVE_ERROR: u8 = 14;
 /// The device never writes this opcode, so the engine has it for its marks.
 const INVALID: u8 = 15;
 
-/// A queue pair's number as a CQE has it, which is cheaper to compare than to convert.
+/// A queue pair's number and a WQE's opcode as a CQE has them, which is cheaper to compare than to
+/// take apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct QpKey(u32);
 
 impl QpKey {
-    /// Equals no queue pair's key.
-    pub const NONE: Self = Self(1);
+    /// Equals no queue pair's key: that number addresses multicast groups.
+    pub const NONE: Self = Self(u32::MAX);
 
     #[inline(always)]
     pub const fn number(self) -> QpNumber {
-        QpNumber::new(u32::from_be(self.0))
+        QpNumber::new(u32::from_be(self.0) & 0xff_ffff)
     }
 }
 
@@ -113,7 +114,7 @@ impl Cqe {
 
     #[inline(always)]
     pub fn qp_key(&self) -> QpKey {
-        QpKey(self.qp & !0xff)
+        QpKey(self.qp)
     }
 
     #[inline(always)]

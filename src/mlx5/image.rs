@@ -42,13 +42,14 @@ impl<const N: usize> Image<N> {
         self.head[0] = wqe::control(QpField::NONE, 0, control);
     }
 
-    /// Segment `index` of the WQE, if its first `head` come before the payload. Zeros follow it.
+    /// Segment `index` of the WQE, if its first `head` come before the payload. Past its end, which
+    /// the device ignores, it gives the last segment again: that is in a register already.
     #[inline(always)]
     fn lane(&self, head: usize, index: usize) -> Lane {
+        let index = index.min(head + Size::inline(N).segments - 1);
         let from_start = match index.checked_sub(head) {
             None => index.min(LONGEST_HEAD - 1),
-            Some(inline) if inline < Size::inline(N).segments => LONGEST_HEAD + inline,
-            Some(_) => return lane([0; 2]),
+            Some(inline) => LONGEST_HEAD + inline,
         };
         // SAFETY: the fields follow each other with no gap, and the padding completes a segment.
         unsafe { (&raw const *self).cast::<Lane>().add(from_start).read() }

@@ -17,7 +17,7 @@ pub mod wqe;
 #[cfg(test)]
 mod tests;
 
-pub use cq::CqRing;
+pub use cq::{CqRing, Peeked};
 pub use cqe::{Cqe, Mark, QpKey};
 pub use doorbell::Doorbell;
 pub use image::{Image, Shot};

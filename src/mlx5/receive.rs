@@ -3,12 +3,12 @@
 use super::barrier;
 use super::doorbell::RecordWord;
 use super::wqe::{self, Segment};
-use crate::work::Sge;
+use crate::work::{Place, Sge, Wrap};
 
 /// The memory of a receive queue. Its owner counts what is in it.
 pub struct ReceiveRing {
     segments: *mut Segment,
-    mask: usize,
+    wrap: Wrap<16>,
     /// Segments in each WQE.
     stride: usize,
     record: *mut u32,
@@ -21,7 +21,7 @@ impl ReceiveRing {
     pub unsafe fn new(start: *mut u8, count: usize, stride_bytes: usize, record: *mut u32) -> Self {
         Self {
             segments: start.cast(),
-            mask: count - 1,
+            wrap: Wrap::new(count),
             stride: stride_bytes / size_of::<Segment>(),
             record,
         }
@@ -32,33 +32,23 @@ impl ReceiveRing {
         self.stride == 1
     }
 
-    #[inline(always)]
-    fn slot(&self, counter: u64) -> usize {
-        counter as usize & self.mask
-    }
-
-    /// Gives the slot that it wrote.
+    /// Gives the place that it wrote.
     ///
     /// # Safety
     /// The ring [`is_narrow`](Self::is_narrow).
     #[inline(always)]
-    pub unsafe fn write_narrow(&self, counter: u64, piece: Sge) -> usize {
-        let slot = self.slot(counter);
-        // SAFETY: with a stride of one segment, a slot is an index into the ring.
-        unsafe { self.segments.add(slot).write(wqe::data(piece)) };
-        slot
+    pub unsafe fn write_narrow(&self, counter: u64, piece: Sge) -> Place<16> {
+        let place = self.wrap.place(counter);
+        // SAFETY: with a stride of one segment, the ring is an array of segments.
+        unsafe { place.within(self.segments).write(wqe::data(piece)) };
+        place
     }
 
     #[inline]
     pub fn write(&self, counter: u64, pieces: impl Iterator<Item = Sge>) {
+        let slot = counter as usize & (self.wrap.len() - 1);
         // SAFETY: the WQE at a slot is `stride` segments inside the ring.
-        unsafe {
-            write_list(
-                self.segments.add(self.slot(counter) * self.stride),
-                self.stride,
-                pieces,
-            )
-        };
+        unsafe { write_list(self.segments.add(slot * self.stride), self.stride, pieces) };
     }
 
     /// # Safety

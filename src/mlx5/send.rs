@@ -4,15 +4,17 @@ use std::rc::Rc;
 
 use super::doorbell::{Block, Doorbell, RecordWord, copy_lanes, copy_words};
 use super::inline;
+use super::lane::{Lane, lane};
 use super::wqe::{self, Control, QpField, SEGMENTS_PER_BLOCK, Segment};
-use crate::work::{Contents, Data, Flags, QpNumber, Shape, Size, Work};
+use crate::work::{Contents, Data, Flags, Place, QpNumber, Shape, Size, Work, Wrap};
 
 /// The memory of a send queue. Its owner counts what is in it.
 ///
 /// Counters are in blocks and run freely; the device sees their low 16 bits.
 pub struct SendRing {
     blocks: *mut Block,
-    mask: usize,
+    wrap: Wrap<8>,
+    end: *mut Segment,
     pub(super) qp: QpField,
     pub(super) record: *mut u32,
     pub(super) doorbell: Rc<Doorbell>,
@@ -31,7 +33,8 @@ impl SendRing {
     ) -> Self {
         Self {
             blocks: blocks.cast(),
-            mask: count - 1,
+            wrap: Wrap::new(count),
+            end: blocks.wrapping_add(count * wqe::BLOCK_BYTES).cast(),
             qp: QpField::new(qp),
             record,
             doorbell,
@@ -39,14 +42,13 @@ impl SendRing {
     }
 
     #[inline(always)]
-    pub fn slot(&self, counter: u64) -> usize {
-        counter as usize & self.mask
+    pub fn place(&self, counter: u64) -> Place<8> {
+        self.wrap.place(counter)
     }
 
     #[inline(always)]
     pub(super) fn block(&self, counter: u64) -> *mut Block {
-        // SAFETY: a slot is inside the ring.
-        unsafe { self.blocks.add(self.slot(counter)) }
+        self.place(counter).within(self.blocks)
     }
 
     /// Whether a lone WQE of one block goes through BlueFlame.
@@ -61,10 +63,11 @@ impl SendRing {
         WqeWriter {
             ring: self,
             counter,
-            slot: self.slot(counter),
+            place: self.place(counter),
             first: self.block(counter),
-            block: self.block(counter),
+            next: self.block(counter).cast(),
             segments: 0,
+            in_registers: false,
         }
     }
 
@@ -96,13 +99,17 @@ impl SendRing {
             if segments == 1 || !self.doorbell.copies(blocks) {
                 return self.ring_last(counter, producer);
             }
-            self.doorbell
-                .ring(self.record, RecordWord::new(producer), |half| {
+            self.doorbell.ring(
+                self.record,
+                RecordWord::new(producer),
+                #[inline(always)]
+                |half| {
                     for index in 0..blocks {
                         let block = self.block(counter + index as u64);
                         copy_lanes(half.add(8 * index), block.cast::<[_; 4]>().read());
                     }
-                });
+                },
+            );
         }
     }
 
@@ -127,17 +134,26 @@ impl SendRing {
 pub struct WqeWriter<'a> {
     ring: &'a SendRing,
     counter: u64,
-    slot: usize,
+    place: Place<8>,
     first: *mut Block,
-    block: *mut Block,
+    next: *mut Segment,
     segments: usize,
+    in_registers: bool,
 }
 
 impl WqeWriter<'_> {
     /// Where in the ring the WQE begins.
     #[inline(always)]
-    pub fn slot(&self) -> usize {
-        self.slot
+    pub fn place(&self) -> Place<8> {
+        self.place
+    }
+
+    /// Says, before anything is written, that the WQE is never read back from the ring or that it is
+    /// one block of a size that the compiler knows. It is then stored straight from the general
+    /// registers. Otherwise it goes in vectors, which the BlueFlame copy can reload without a stall.
+    #[inline(always)]
+    pub fn keep_in_registers(&mut self) {
+        self.in_registers = true;
     }
 
     /// Comes first.
@@ -148,18 +164,19 @@ impl WqeWriter<'_> {
 
     #[inline(always)]
     pub fn put(&mut self, segment: Segment) {
-        let (block, in_block) = (
-            self.segments / SEGMENTS_PER_BLOCK,
-            self.segments % SEGMENTS_PER_BLOCK,
-        );
-        if in_block == 0 && block != 0 {
-            self.block = self.ring.block(self.counter + block as u64);
+        let begins_block = self.segments != 0 && self.segments.is_multiple_of(SEGMENTS_PER_BLOCK);
+        if begins_block && self.next == self.ring.end {
+            self.next = self.ring.blocks.cast();
         }
         // SAFETY: inside a block of the ring.
         unsafe {
-            let words = self.block.cast::<u64>().add(2 * in_block);
-            words.write(segment[0]);
-            words.add(1).write(segment[1]);
+            if self.in_registers {
+                self.next.cast::<u64>().write(segment[0]);
+                self.next.cast::<u64>().add(1).write(segment[1]);
+            } else {
+                self.next.cast::<Lane>().write(lane(segment));
+            }
+            self.next = self.next.add(1);
         }
         self.segments += 1;
     }
@@ -170,7 +187,7 @@ impl WqeWriter<'_> {
     /// As for [`SendRing::ring_only`].
     #[inline(always)]
     pub unsafe fn ring(self) {
-        if !(2..=SEGMENTS_PER_BLOCK).contains(&self.segments) {
+        if !self.in_registers || !(2..=SEGMENTS_PER_BLOCK).contains(&self.segments) {
             // SAFETY: passed on from the caller.
             return unsafe { self.ring.ring_only(self.counter, self.segments) };
         }
@@ -182,11 +199,13 @@ impl WqeWriter<'_> {
             *word = unsafe { self.first.cast::<u64>().add(index).read() };
         }
         let doorbell: &Doorbell = &self.ring.doorbell;
+        let producer = RecordWord::new(self.counter + 1);
         // SAFETY: the caller vouches for the WQEs. A half takes a block if the register copies one.
         unsafe {
             doorbell.ring(
                 self.ring.record,
-                RecordWord::new(self.counter + 1),
+                producer,
+                #[inline(always)]
                 |half| {
                     if doorbell.copies(1) {
                         copy_words(half, block, self.segments);
@@ -238,10 +257,15 @@ impl<D: Data> Wqe<'_, D> {
         if self.shape == Shape::Atomic {
             put(wqe::atomic(self.work.operand, self.work.compare));
         }
-        match self.data.contents() {
+        if let (Some(piece), 1) = (self.data.single(), self.size.segments) { return put(wqe::data(piece)); }
+match self.data.contents() {
             Contents::Inline(bytes) => inline::contiguous(bytes, put),
             Contents::Gathered(parts) => inline::gathered(parts, self.size.bytes, put),
-            Contents::Registered(pieces) => pieces.for_each(|piece| put(wqe::data(piece))),
+            Contents::Registered(pieces) => {
+                for piece in pieces {
+                    put(wqe::data(piece));
+                }
+            }
         }
     }
 }

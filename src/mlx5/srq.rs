@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use super::receive::{publish, write_list};
-use super::wqe::Segment;
+use super::wqe::{self, Segment};
 use crate::work::Sge;
 
 /// Where a WQE's first segment has the index of the next.
@@ -65,6 +65,28 @@ impl SharedRing {
         // SAFETY: the list takes the segments of the WQE after its first.
         unsafe { write_list(self.wqe(slot).add(1), self.stride - 1, pieces) };
         slot
+    }
+
+    /// As [`write`](Self::write), for one piece.
+    ///
+    /// # Safety
+    /// The ring [`is_narrow`](Self::is_narrow).
+    #[inline(always)]
+    pub unsafe fn write_narrow(&self, piece: Sge) -> usize {
+        let slot = self.head.get();
+        // SAFETY: the head is a slot of the ring, whose WQEs are a link and one segment.
+        unsafe {
+            let wqe = self.segments.add(2 * slot);
+            let next = wqe.byte_add(NEXT_OFFSET).cast::<u16>().read();
+            self.head.set(usize::from(u16::from_be(next)) & self.mask);
+            wqe.add(1).write(wqe::data(piece));
+        }
+        slot
+    }
+
+    /// Whether a WQE has room for one piece only, which needs no end marker.
+    pub fn is_narrow(&self) -> bool {
+        self.stride == 2
     }
 
     /// Frees `slot`, and writes its receive again. Gives the new slot.

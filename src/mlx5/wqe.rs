@@ -108,7 +108,7 @@ pub const fn atomic(operand: u64, compare: u64) -> Segment {
 #[inline(always)]
 pub const fn data(piece: Sge) -> Segment {
     [
-        pair(piece.len.to_be(), piece.key.big_endian()),
+        pair(piece.key.get(), piece.len).to_be(),
         piece.address.get().to_be(),
     ]
 }

@@ -15,7 +15,9 @@ use crate::work::{Arrival, Details, Fault, GRH_BYTES, Operation, QpNumber, Remot
 pub struct Completion {
     id: u64,
     held: Held,
-    operation: Operation,
+    /// An [`Operation`]'s discriminant. As the enum it would lend its spare values to the `Result`
+    /// around it, and every poll would have to load it to tell success from failure.
+    operation: u8,
     header_bytes: u8,
     details: Details,
 }
@@ -31,28 +33,49 @@ pub(super) unsafe fn outcome(
     timestamp_mask: u64,
     route: impl FnOnce(QpNumber) -> Option<Arc<str>>,
 ) -> Result<Completion, Failed> {
-    let completion = Completion {
-        id: report.id,
-        // SAFETY: the report owns it, and its request has finished.
-        held: unsafe { Held::from_raw(report.held) },
-        operation: report.operation,
-        header_bytes: report.header_bytes,
-        details: Details {
-            timestamp: report.details.timestamp & timestamp_mask,
-            ..report.details
-        },
-    };
+    // SAFETY: passed on from the caller.
+    let completion = unsafe { Completion::new(report, timestamp_mask) };
     match report.fault {
         None => Ok(completion),
-        Some(fault) => Err(Failed {
+        Some(fault) => Err(Failed(Box::new(Failure {
             route: route(report.details.qp),
             completion,
             fault,
-        }),
+        }))),
     }
 }
 
 impl Completion {
+    /// # Safety
+    /// As for [`outcome`].
+    #[allow(unsafe_code)]
+    #[inline(always)]
+    pub(super) unsafe fn new(report: &Report, timestamp_mask: u64) -> Self {
+        let mut completion = Self {
+            id: report.id,
+            // SAFETY: the report owns it, and its request has finished.
+            held: unsafe { Held::from_raw(report.held) },
+            operation: report.operation as u8,
+            header_bytes: report.header_bytes,
+            details: Details {
+                timestamp: report.details.timestamp & timestamp_mask,
+                ..report.details
+            },
+        };
+        if report.is_receive {
+            let (skip, len) = completion.message();
+            completion.held.select(skip, len);
+        }
+        completion
+    }
+
+    #[allow(unsafe_code)]
+    #[inline(always)]
+    fn posted_as(&self) -> Operation {
+        // SAFETY: it was made from an `Operation`, which is a `u8`.
+        unsafe { std::mem::transmute(self.operation) }
+    }
+
     /// The number that the request was posted with.
     #[inline(always)]
     pub fn id(&self) -> u64 {
@@ -64,14 +87,14 @@ impl Completion {
     pub fn operation(&self) -> Operation {
         match self.details.arrival {
             Arrival::WRITE_IMMEDIATE => Operation::ReceiveWrite,
-            _ => self.operation,
+            _ => self.posted_as(),
         }
     }
 
     /// Whether it is a receive, taken by a send or by a write with immediate data.
     #[inline(always)]
     pub fn is_receive(&self) -> bool {
-        self.operation == Operation::Receive
+        self.posted_as() == Operation::Receive
     }
 
     /// The queue pair that did the work. For a shared receive, the one that the message came to.
@@ -83,22 +106,16 @@ impl Completion {
     /// Of a receive: how many bytes the peer sent or wrote, without a datagram's header.
     #[inline(always)]
     pub fn received_len(&self) -> Option<usize> {
-        self.is_receive().then_some(self.payload_bytes() as usize)
-    }
-
-    #[inline(always)]
-    fn payload_bytes(&self) -> u32 {
-        self.details
-            .byte_count
-            .saturating_sub(self.header_bytes.into())
+        self.is_receive()
+            .then_some(self.details.byte_count as usize)
     }
 
     /// How many bytes of a receive's memory to skip, and how many after those are the message.
     #[inline(always)]
     fn message(&self) -> (u32, u32) {
         match self.details.arrival {
-            Arrival::WRITE_IMMEDIATE => (0, 0),
-            _ => (self.header_bytes.into(), self.payload_bytes()),
+            Arrival::WRITE_IMMEDIATE => (self.header_bytes.into(), 0),
+            _ => (self.header_bytes.into(), self.details.byte_count),
         }
     }
 
@@ -122,7 +139,10 @@ impl Completion {
     /// Of an atomic into a [`Buffer`]: the word's value before the request.
     #[inline]
     pub fn fetched(&self) -> Option<u64> {
-        if !matches!(self.operation, Operation::FetchAdd | Operation::CompareSwap) {
+        if !matches!(
+            self.posted_as(),
+            Operation::FetchAdd | Operation::CompareSwap
+        ) {
             return None;
         }
         let word = self
@@ -167,12 +187,7 @@ impl Completion {
     /// The request's [`Buffer`], if it had one. After a receive it holds the message.
     #[inline(always)]
     pub fn into_buffer(self) -> Option<Buffer> {
-        let (is_receive, (skip, len)) = (self.is_receive(), self.message());
-        let mut buffer: Buffer = self.held.take()?;
-        if is_receive {
-            buffer.select(skip, len);
-        }
-        Some(buffer)
+        self.held.take()
     }
 
     /// The request's [`Frozen`] buffer, if it had one.
@@ -206,7 +221,10 @@ impl fmt::Debug for Completion {
 
 /// A request that failed. It owns the request's buffer, which returns to its pool if it is not
 /// taken out. See [`QueuePair::reset`](crate::QueuePair::reset) for what to do next.
-pub struct Failed {
+pub struct Failed(Box<Failure>);
+
+/// Boxed, so that a poll loop keeps no registers for it.
+struct Failure {
     completion: Completion,
     fault: Fault,
     route: Option<Arc<str>>,
@@ -216,49 +234,49 @@ impl Failed {
     /// The number that the request was posted with.
     #[inline]
     pub fn id(&self) -> u64 {
-        self.completion.id
+        self.0.completion.id
     }
 
     /// What the request was to do.
     #[inline]
     pub fn operation(&self) -> Operation {
-        self.completion.operation
+        self.0.completion.posted_as()
     }
 
     /// Why it failed.
     #[inline]
     pub fn status(&self) -> Status {
-        self.fault.status
+        self.0.fault.status
     }
 
     /// The device's own code for the failure, which its maker's support will ask for.
     #[inline]
     pub fn vendor_code(&self) -> u32 {
-        self.fault.vendor_code
+        self.0.fault.vendor_code
     }
 
     /// Its queue pair. It is `None` for a shared receive whose queue pair has been dropped.
     #[inline]
     pub fn qp(&self) -> Option<QpNumber> {
-        Some(self.completion.qp()).filter(|qp| qp.get() != 0)
+        Some(self.0.completion.qp()).filter(|qp| qp.get() != 0)
     }
 
     /// The request's [`Buffer`], if it had one. That of a receive is empty.
     #[inline]
     pub fn into_buffer(self) -> Option<Buffer> {
-        self.completion.into_buffer()
+        self.0.completion.into_buffer()
     }
 
     /// The request's [`Frozen`] buffer, if it had one.
     #[inline]
     pub fn into_frozen(self) -> Option<Frozen> {
-        self.completion.into_frozen()
+        self.0.completion.into_frozen()
     }
 
     /// The request's [`BufferList`], if it had one.
     #[inline]
     pub fn into_list(self) -> Option<BufferList> {
-        self.completion.into_list()
+        self.0.completion.into_list()
     }
 }
 
@@ -269,7 +287,7 @@ impl fmt::Display for Failed {
             write!(f, " on queue pair {qp}")?;
         }
         write!(f, " failed: {}", self.status())?;
-        if let (Status::RetriesExceeded, Some(route)) = (self.status(), &self.route) {
+        if let (Status::RetriesExceeded, Some(route)) = (self.status(), &self.0.route) {
             write!(f, "; it sends {route}")?;
         }
         match self.vendor_code() {

@@ -198,12 +198,17 @@ impl Iterator for Poll<'_> {
     #[inline(always)]
     fn next(&mut self) -> Option<Self::Item> {
         let cq = self.cq;
-        let cqe = cq.source.peek()?;
+        let next = cq.source.peek()?;
         self.budget = self.budget.checked_sub(1)?;
         // SAFETY: each report has just been taken from the queue.
         unsafe {
-            if let Some(report) = cq.take_plain(&cqe) {
-                return Some(outcome(&report, cq.timestamp_mask, |_| None));
+            let plain = cq.take_plain(
+                &next,
+                #[inline(always)]
+                |report| Completion::new(report, cq.timestamp_mask),
+            );
+            if let Some(completion) = plain {
+                return Some(Ok(completion));
             }
             crate::work::cold_path();
             Some(outcome(&cq.take_general()?, cq.timestamp_mask, |qp| {

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 
 use super::core::{Doorbell, Posting, SendQueue};
@@ -12,9 +13,9 @@ use crate::work::{Data, PostError};
 
 impl<O: Op, P: Payload, D: Addressee> Request<O, P, D> {
     #[inline(always)]
-    pub(super) fn posting(&self) -> Posting<D, impl Data> {
+    pub(super) fn posting(&self) -> Posting<O, D, impl Data> {
         Posting {
-            shape: O::SHAPE,
+            op: PhantomData,
             work: self.work,
             aim: self.destination,
             data: self.payload.data(),

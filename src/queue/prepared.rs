@@ -42,7 +42,7 @@ macro_rules! prepare {
                 let $destination = self.destination;
                 Prepared {
                     template: Template::new(&Posting {
-                        shape: O::SHAPE,
+                        op: PhantomData::<O>,
                         work: self.work,
                         aim: self.destination,
                         data: self.payload,
@@ -122,7 +122,7 @@ impl<T: Sends> QueuePair<T> {
     {
         let (queue, aim) = (&self.core.send, request.destination.lend());
         // SAFETY: `self` keeps the queue pair alive.
-        unsafe { queue.fire(&request.template, O::SHAPE, aim) }
+        unsafe { queue.fire(&request.template, PhantomData::<O>, aim) }.map(|_| ())
     }
 
     /// Does now the part of the next [`fire`](Self::fire) that does not depend on the request:
@@ -188,13 +188,16 @@ impl<T: Sends> Trigger<'_, T> {
         // for the longest head of the transport, and `self` is used up.
         unsafe {
             match &this.armed {
-                Some(armed) => this.queue.fire_armed(armed, template, O::SHAPE, aim),
+                Some(armed) => this
+                    .queue
+                    .fire_armed(armed, template, PhantomData::<O>, aim),
                 None => {
                     cold_path();
-                    this.queue.post_template(template, O::SHAPE, aim)
+                    this.queue.post_template(template, PhantomData::<O>, aim)
                 }
             }
         }
+        .map(|_| ())
     }
 }
 

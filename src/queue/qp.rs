@@ -97,7 +97,7 @@ impl<T: Sends> QueuePair<T> {
         let mut outcomes: Vec<Result<Completion, Failed>> = Vec::new();
         let route = core.route.borrow().clone();
         core.reset(&mut connection.qp, |report| {
-            let cq = if report.operation == crate::Operation::Receive {
+            let cq = if report.is_receive {
                 &core.receive.cq
             } else {
                 &core.send.cq

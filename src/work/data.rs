@@ -92,9 +92,18 @@ type NoPieces = iter::Empty<Sge>;
 pub trait Data: Copy {
     fn contents(&self) -> Contents<'_, impl Iterator<Item = Sge>>;
 
-    /// The size, if the payload is valid and its segment count follows from its type.
+    /// Whether the number of its segments follows from its type, wherever it has a quick size.
+    const IS_FIXED: bool = true;
+
+    /// The size, if the payload is valid and that takes no loop to find out.
     #[inline(always)]
-    fn fixed_size(&self, _: &Limits) -> Option<Size> {
+    fn quick_size(&self, _: &Limits) -> Option<Size> {
+        None
+    }
+
+    /// The payload, if its type makes it one piece of registered memory.
+    #[inline(always)]
+    fn single(&self) -> Option<Sge> {
         None
     }
 
@@ -151,7 +160,7 @@ impl Data for NoData {
     }
 
     #[inline(always)]
-    fn fixed_size(&self, _: &Limits) -> Option<Size> {
+    fn quick_size(&self, _: &Limits) -> Option<Size> {
         Some(Size::inline(0))
     }
 }
@@ -163,7 +172,7 @@ impl<const N: usize> Data for &[u8; N] {
     }
 
     #[inline(always)]
-    fn fixed_size(&self, limits: &Limits) -> Option<Size> {
+    fn quick_size(&self, limits: &Limits) -> Option<Size> {
         (N <= Limits::ALWAYS_INLINE as usize || N <= limits.inline_bytes as usize)
             .then_some(Size::inline(N))
     }
@@ -173,6 +182,14 @@ impl Data for &[u8] {
     #[inline(always)]
     fn contents(&self) -> Contents<'_, impl Iterator<Item = Sge>> {
         Contents::<NoPieces>::Inline(self)
+    }
+
+    const IS_FIXED: bool = false;
+
+    #[inline(always)]
+    fn quick_size(&self, limits: &Limits) -> Option<Size> {
+        (self.len().wrapping_sub(1) < limits.inline_bytes as usize)
+            .then_some(Size::inline(self.len()))
     }
 }
 
@@ -190,12 +207,17 @@ impl Data for Sge {
     }
 
     #[inline(always)]
-    fn fixed_size(&self, limits: &Limits) -> Option<Size> {
+    fn quick_size(&self, limits: &Limits) -> Option<Size> {
         // One comparison turns away both an empty and an oversized piece.
         (self.len.wrapping_sub(1) < limits.message_bytes).then_some(Size {
             bytes: self.len,
             segments: 1,
         })
+    }
+
+    #[inline(always)]
+    fn single(&self) -> Option<Sge> {
+        Some(*self)
     }
 
     #[inline(always)]

@@ -5,6 +5,7 @@ use super::{Lid, QpNumber, Status};
 /// What a completed request did.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[repr(u8)]
 pub enum Operation {
     /// A send, with or without immediate data or a key to invalidate.
     Send,

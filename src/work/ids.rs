@@ -88,48 +88,40 @@ impl Address {
     }
 }
 
-macro_rules! key {
-    ($(#[$doc:meta])* $name:ident) => {
-        $(#[$doc])*
-        // Kept big-endian, as a WQE wants it.
-        #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-        pub struct $name(u32);
+number!(
+    /// The key that lets the local device use registered memory.
+    LocalKey(u32), "{:#x}"
+);
 
-        impl $name {
-            /// Wraps the key that verbs uses.
-            #[inline(always)]
-            pub const fn new(value: u32) -> Self {
-                Self(value.to_be())
-            }
+/// The key that lets a peer use registered memory.
+// Kept big-endian, as a WQE wants it.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct RemoteKey(u32);
 
-            /// The key that verbs uses.
-            #[inline(always)]
-            pub const fn get(self) -> u32 {
-                u32::from_be(self.0)
-            }
+impl RemoteKey {
+    /// Wraps the key that verbs uses.
+    #[inline(always)]
+    pub const fn new(value: u32) -> Self {
+        Self(value.to_be())
+    }
 
-            #[inline(always)]
-            pub(crate) const fn big_endian(self) -> u32 {
-                self.0
-            }
-        }
+    /// The key that verbs uses.
+    #[inline(always)]
+    pub const fn get(self) -> u32 {
+        u32::from_be(self.0)
+    }
 
-        impl fmt::Debug for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                write!(f, "{}({:#x})", stringify!($name), self.get())
-            }
-        }
-    };
+    #[inline(always)]
+    pub(crate) const fn big_endian(self) -> u32 {
+        self.0
+    }
 }
 
-key!(
-    /// The key that lets the local device use registered memory.
-    LocalKey
-);
-key!(
-    /// The key that lets a peer use registered memory.
-    RemoteKey
-);
+impl fmt::Debug for RemoteKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "RemoteKey({:#x})", self.get())
+    }
+}
 
 /// A port's global address. On RoCE v2 it is an IP address.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]

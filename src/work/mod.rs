@@ -3,6 +3,7 @@
 mod data;
 mod entry;
 mod ids;
+mod place;
 mod post_error;
 mod remote;
 mod request;
@@ -14,6 +15,7 @@ pub use ids::{
     Address, DcKey, Gid, GidIndex, Lid, LocalKey, PKey, PortNumber, Psn, QKey, QpNumber, RemoteKey,
     SrqNumber,
 };
+pub use place::{Place, Wrap};
 pub use post_error::PostError;
 pub use remote::{Access, RemoteAddress, RemoteRegion};
 pub use request::{Flags, Opcode, Shape, WindowChange, WindowKind, Work};

@@ -26,7 +26,7 @@ fn send<T: Tier>(
     memory: &mut T,
     to: &Destination,
 ) -> Result<(), PostError> {
-    for (id, piece) in (0..ROUND).zip(memory.pieces()) {
+    for (id, piece) in (0..ROUND).zip(memory.pieces(0)) {
         let request = Request::send(piece).id(id as u64).signaled().to(to);
         // SAFETY: the queue pairs are dropped before the memory, which is read between rounds.
         unsafe { qp.post_raw(request) }.map_err(Into::into)?;

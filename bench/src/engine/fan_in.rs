@@ -53,7 +53,7 @@ impl<T: Tier> FanIn<T> {
     fn exchange(&mut self) -> Result<()> {
         receive_shared(&mut self.shared, &mut self.incoming)?;
         let count = self.qps.len();
-        for (id, piece) in (0..ROUND).zip(self.outgoing.pieces()) {
+        for (id, piece) in (0..ROUND).zip(self.outgoing.pieces(0)) {
             self.turn = (self.turn + STRIDE) % count;
             let request = Request::send(piece).id(id as u64).signaled();
             // SAFETY: the queue pairs are dropped before the memory, which is read between rounds.

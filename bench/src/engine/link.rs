@@ -2,7 +2,7 @@
 
 use std::hint::black_box;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use mlx5_direct::{
     CompletionQueue, PostError, QueuePair, RemoteAddress, Request, SharedReceiveQueue,
 };
@@ -59,19 +59,18 @@ fn send<T: Tier, const PER_DOORBELL: usize>(
     qp: &mut QueuePair,
     memory: &mut T,
 ) -> Result<(), PostError> {
-    let mut pieces = memory.pieces();
     let request = |(id, piece): (usize, T::Piece)| Request::send(piece).id(id as u64).signaled();
     // SAFETY: a rig drops its queue pairs before its memory, and reads that between rounds only.
     unsafe {
         if PER_DOORBELL == 1 {
-            for next in (0..ROUND).zip(pieces) {
+            for next in (0..ROUND).zip(memory.pieces(0)) {
                 qp.post_raw(request(next)).map_err(Into::into)?;
             }
             return Ok(());
         }
         for start in (0..ROUND).step_by(PER_DOORBELL) {
             let mut batch = qp.batch();
-            for next in (start..start + PER_DOORBELL).zip(&mut pieces) {
+            for next in (start..start + PER_DOORBELL).zip(memory.pieces(start)) {
                 batch.post_raw(request(next)).map_err(Into::into)?;
             }
         }
@@ -83,10 +82,9 @@ macro_rules! receive_loop {
     ($name:ident, $queue:ty) => {
         #[inline(never)]
         pub fn $name<T: Tier>(queue: &mut $queue, memory: &mut T) -> Result<(), PostError> {
-            let mut pieces = memory.pieces();
             for start in (0..ROUND).step_by(BATCH) {
                 let mut batch = queue.receive_batch();
-                for (id, piece) in (start..start + BATCH).zip(&mut pieces) {
+                for (id, piece) in (start..start + BATCH).zip(memory.pieces(start)) {
                     // SAFETY: as in `send`.
                     unsafe { batch.receive_raw(piece, id as u64) }.map_err(Into::into)?;
                 }
@@ -104,19 +102,21 @@ receive_loop!(
 );
 
 #[inline(never)]
-fn poll_empty(cq: &CompletionQueue) -> Result<u64> {
-    let mut found: u64 = 0;
-    for _ in 0..ROUND {
-        for done in cq.poll() {
-            found += 1 + done?.id();
+fn poll_empty(cq: &CompletionQueue, handle: fn(u64)) -> Result<()> {
+    for _ in (0..black_box(ROUND)).rev() { for done in cq.poll() {
+            handle(done?.id());
         }
     }
-    Ok(found)
+    Ok(())
 }
 
 impl<T: Tier> Link<T> {
     pub fn open(site: Site) -> Result<Self> {
-        Self::with(site, None)
+        Self::with(site, None, 64)
+    }
+
+    pub fn open_wide(site: Site) -> Result<Self> {
+        Self::with(site, None, LONGEST)
     }
 
     pub fn open_shared(site: Site) -> Result<Self> {
@@ -125,17 +125,17 @@ impl<T: Tier> Link<T> {
             .shared_receive_queue(&site.receives)
             .depth(ROUND)
             .build()?;
-        Self::with(site, Some(shared))
+        Self::with(site, Some(shared), 64)
     }
 
-    fn with(site: Site, shared: Option<SharedReceiveQueue>) -> Result<Self> {
+    fn with(site: Site, shared: Option<SharedReceiveQueue>, inline: usize) -> Result<Self> {
         let worker = &site.worker;
         let sender = worker
             .reliable(&site.sends)
             .send_depth(ROUND)
             .receive_depth(0);
         let receiver = worker.reliable(&site.receives).receive_depth(ROUND);
-        let mut sender = sender.max_inline(LONGEST).build()?;
+        let mut sender = sender.max_inline(inline).build()?;
         let mut receiver = match &shared {
             Some(shared) => receiver.shared_receives(shared).build()?,
             None => receiver.build()?,
@@ -207,9 +207,8 @@ impl<T: Tier> Link<T> {
     }
 
     pub fn poll_empty(&mut self, meter: &mut Meter) -> Result<()> {
-        let found = meter.measure(|| poll_empty(&self.site.sends))?;
-        ensure!(found == 0, "an empty queue gave a completion");
-        Ok(())
+        let handle: fn(u64) = black_box(|id| panic!("an empty queue completed request {id}"));
+        meter.measure(|| poll_empty(&self.site.sends, handle))
     }
 
     pub fn poll_sends(&mut self, meter: &mut Meter) -> Result<()> {

@@ -12,7 +12,7 @@ mod tier;
 use anyhow::Result;
 use mlx5_direct::Path;
 
-use crate::{Case, Implementation, Meter, Round};
+use crate::{Case, Implementation, Meter, ROUND, Round};
 use datagram::Datagrams;
 use fan_in::FanIn;
 use link::Link;
@@ -52,8 +52,18 @@ fn cases_of<T: Tier>(path: Path) -> Vec<Case> {
         link("write_slice", Link::write_slice::<8>),
         shared("srq_recv_x32", Link::receive),
         case("ud_send_sge", path, Datagrams::<T>::open, Datagrams::send),
-        case("prepared_fire", path, Desk::open, Desk::fire_triggers),
-        case("prepared_post", path, Desk::open, Desk::fire_in_turn),
+        case(
+            "prepared_fire",
+            path,
+            |site| Desk::open(site, ROUND),
+            Desk::fire_triggers,
+        ),
+        case(
+            "prepared_post",
+            path,
+            |site| Desk::open(site, 1),
+            Desk::fire_in_turn,
+        ),
     ];
     if path == Path::Direct {
         cases.extend([
@@ -76,7 +86,7 @@ pub fn cases(implementation: Implementation) -> Vec<Case> {
 
 /// Inline writes by payload size and sends by batch size, on the direct path's `unsafe` tier.
 pub fn sweeps() -> Vec<Case> {
-    let link = |op: String, round| case(op, Path::Direct, Link::<Raw>::open, round);
+    let link = |op: String, round| case(op, Path::Direct, Link::<Raw>::open_wide, round);
     macro_rules! by_size {
         ($($size:literal),*) => {[$(
             link(format!("array_bytes/{}", $size), Link::write_inline::<$size, 1>),

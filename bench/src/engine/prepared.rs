@@ -1,6 +1,7 @@
 //! Prepared 8-byte writes, each patched and then fired.
 
 use std::hint::black_box;
+use std::mem::ManuallyDrop;
 
 use anyhow::Result;
 use mlx5_direct::transport::Reliable;
@@ -11,7 +12,13 @@ use crate::{Meter, ROUND};
 
 type Order = Prepared<op::Write, 8>;
 
-/// A queue pair has one trigger at a time, so there are as many as a round has orders.
+/// An order, and the trigger that was taken for it.
+struct Ready<'a> {
+    trigger: ManuallyDrop<Trigger<'a, Reliable>>,
+    order: Order,
+}
+
+/// A queue pair has one trigger at a time, so a round of triggers takes as many queue pairs.
 pub struct Desk {
     qps: Vec<QueuePair>,
     orders: Vec<Order>,
@@ -28,24 +35,20 @@ fn fire_in_turn(qp: &mut QueuePair, orders: &mut [Order], price: [u8; 8]) -> Res
 }
 
 #[inline(never)]
-fn fire_triggers(
-    triggers: Vec<Trigger<'_, Reliable>>,
-    orders: &mut [Order],
-    price: [u8; 8],
-) -> Result<(), PostError> {
-    for (trigger, order) in triggers.into_iter().zip(orders) {
+fn fire_triggers(round: &mut [Ready<'_>; ROUND], price: [u8; 8]) -> Result<(), PostError> {
+    for Ready { trigger, order } in round.iter_mut().rev() {
         *order.payload_mut() = price;
-        trigger.fire(order)?;
+        // SAFETY: a round is fired once.
+        unsafe { ManuallyDrop::take(trigger) }.fire(order)?;
     }
     Ok(())
 }
 
 impl Desk {
-    pub fn open(site: Site) -> Result<Self> {
-        let qps = (0..ROUND).map(|index| -> Result<QueuePair> {
-            let depth = if index == 0 { ROUND } else { 4 };
+    pub fn open(site: Site, count: usize) -> Result<Self> {
+        let qps = (0..count).map(|_| -> Result<QueuePair> {
             let builder = site.worker.reliable(&site.sends).receive_depth(0);
-            let mut qp = builder.send_depth(depth).build()?;
+            let mut qp = builder.send_depth(ROUND / count).build()?;
             qp.connect(&qp.endpoint())?;
             Ok(qp)
         });
@@ -70,12 +73,16 @@ impl Desk {
 
     /// Measures from the decision to the doorbell: the triggers are taken beforehand.
     pub fn fire_triggers(&mut self, meter: &mut Meter) -> Result<()> {
-        let triggers = self
-            .qps
-            .iter_mut()
-            .map(QueuePair::trigger)
-            .collect::<Result<_, _>>()?;
-        meter.measure(|| fire_triggers(triggers, &mut self.orders, black_box([PATTERN; 8])))?;
+        let ready = self.qps.iter_mut().zip(&self.orders).map(|(qp, order)| {
+            Ok(Ready {
+                trigger: ManuallyDrop::new(qp.trigger()?),
+                order: order.clone(),
+            })
+        });
+        let mut round: Vec<Ready<'_>> = ready.collect::<Result<_>>()?;
+        let whole: &mut [Ready<'_>; ROUND] = round.as_mut_slice().try_into()?;
+        meter.measure(|| fire_triggers(whole, black_box([PATTERN; 8])))?;
+        drop(round);
         self.finish()
     }
 

@@ -1,8 +1,6 @@
 //! Where the payloads of a round come from, and go back to, in each of the engine's tiers.
 
-use std::hint::black_box;
-
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use mlx5_direct::{
     Access, Buffer, BufferPool, Completion, CompletionQueue, Payload, PostError, Registration, Sge,
     Sink, Worker,
@@ -25,8 +23,8 @@ pub trait Tier: Sized + 'static {
     /// Each piece holds `len` bytes of the pattern.
     fn new(worker: &Worker, len: usize) -> Result<Self>;
 
-    /// A round's pieces. The memory of each stays valid while `self` lives.
-    fn pieces(&mut self) -> impl Iterator<Item = Self::Piece>;
+    /// A round's pieces, from the one with the id `first`. The memory of each stays valid while `self` lives.
+    fn pieces(&mut self, first: usize) -> impl Iterator<Item = Self::Piece>;
 
     /// Takes the piece of a completion back.
     fn put_back(&mut self, done: Completion);
@@ -65,8 +63,9 @@ pub trait Tier: Sized + 'static {
 }
 
 pub struct Raw {
-    registration: Registration,
-    len: usize,
+    /// The first.
+    piece: Sge,
+    _registration: Registration,
     memory: Vec<u8>,
 }
 
@@ -76,22 +75,21 @@ impl Tier for Raw {
     fn new(worker: &Worker, len: usize) -> Result<Self> {
         let mut memory: Vec<u8> = vec![PATTERN; ROUND * len];
         let (start, bytes) = (memory.as_mut_ptr(), memory.len());
+        // SAFETY: the memory is dropped after its registration, and no peer has access.
+        let registration = unsafe { Registration::new(worker, start, bytes, Access::LOCAL_WRITE) }?;
         Ok(Self {
-            // SAFETY: the memory is dropped after its registration, and no peer has access.
-            registration: unsafe { Registration::new(worker, start, bytes, Access::LOCAL_WRITE) }?,
-            len,
+            piece: registration
+                .sge(0, len)
+                .context("a piece is out of range")?,
+            _registration: registration,
             memory,
         })
     }
 
     #[inline(always)]
-    fn pieces(&mut self) -> impl Iterator<Item = Sge> {
-        let first = black_box(
-            self.registration
-                .sge(0, self.len)
-                .expect("it is registered"),
-        );
-        let (mut next, len, key) = (first.address(), first.len(), first.key());
+    fn pieces(&mut self, first: usize) -> impl Iterator<Item = Sge> {
+        let (len, key) = (self.piece.len(), self.piece.key());
+        let mut next = self.piece.address().offset(first * len as usize);
         std::iter::repeat_with(move || {
             let piece = Sge::new(next, len, key);
             next = next.offset(len as usize);
@@ -107,13 +105,14 @@ impl Tier for Raw {
     }
 
     fn messages(&self) -> impl Iterator<Item = &[u8]> {
-        let pieces = self.memory.chunks(self.len);
+        let pieces = self.memory.chunks(self.piece.len() as usize);
         pieces.map(|piece| &piece[piece.len() - MESSAGE..])
     }
 }
 
 pub struct Safe {
-    buffers: Vec<Buffer>,
+    /// By id.
+    buffers: [Option<Buffer>; ROUND],
 }
 
 impl Tier for Safe {
@@ -121,29 +120,34 @@ impl Tier for Safe {
 
     fn new(worker: &Worker, len: usize) -> Result<Self> {
         let pool = BufferPool::new(worker, ROUND, len)?;
-        let buffers = (0..ROUND).map(|_| pool.copy_of(&vec![PATTERN; len]));
+        let bytes: Vec<u8> = vec![PATTERN; len];
         Ok(Self {
-            buffers: buffers.collect::<Result<_, _>>()?,
+            buffers: std::array::from_fn(|_| pool.copy_of(&bytes).ok()),
         })
     }
 
     #[inline(always)]
-    fn pieces(&mut self) -> impl Iterator<Item = Buffer> {
-        self.buffers.drain(..)
+    fn pieces(&mut self, first: usize) -> impl Iterator<Item = Buffer> {
+        self.buffers[first..]
+            .iter_mut()
+            .map(|kept| kept.take().expect("it has come back"))
     }
 
     #[inline(always)]
     fn put_back(&mut self, done: Completion) {
-        if let Some(buffer) = done.into_buffer() {
-            self.buffers.push(buffer);
-        }
+        let kept = &mut self.buffers[done.id() as usize % ROUND];
+        // Its place is empty, so there is nothing to drop.
+        std::mem::forget(std::mem::replace(kept, done.into_buffer()));
     }
 
     fn fill(&mut self, byte: u8) {
-        self.buffers.iter_mut().for_each(|buffer| buffer.fill(byte));
+        self.buffers
+            .iter_mut()
+            .flatten()
+            .for_each(|buffer| buffer.fill(byte));
     }
 
     fn messages(&self) -> impl Iterator<Item = &[u8]> {
-        self.buffers.iter().map(|buffer| &buffer[..])
+        self.buffers.iter().flatten().map(|buffer| &buffer[..])
     }
 }

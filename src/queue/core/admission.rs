@@ -4,6 +4,7 @@
 
 use super::send::Backend;
 use super::{Aim, Posting, SendQueue};
+use crate::queue::op::Op;
 use crate::work::{Data, Flags, PostError};
 
 impl SendQueue {
@@ -74,7 +75,10 @@ impl SendQueue {
     }
 
     /// Makes sure that the next two posts find room, if the second is one block.
-    pub fn reserve_two<A: Aim, D: Data>(&self, first: &Posting<A, D>) -> Result<(), PostError> {
+    pub fn reserve_two<O: Op, A: Aim, D: Data>(
+        &self,
+        first: &Posting<O, A, D>,
+    ) -> Result<(), PostError> {
         let size = first.data.measure(&self.limits)?;
         let blocks = match self.backend {
             Backend::Direct(_) => first.blocks(size) as u64 + 1,

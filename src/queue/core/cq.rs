@@ -2,18 +2,18 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
-use std::ptr;
+use std::ptr::NonNull;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::ledger::SendRecord;
+use super::ledger::{Reporting, SendRecord};
 use super::receive::ReceiveRecord;
 use super::room::{Lease, Room};
 use super::source::{Entry, Source};
 use super::{QpCore, Table};
 use crate::error::{Error, Result};
 use crate::memory::{Held, RawHeld};
-use crate::mlx5::{Cqe, Mark, QpKey};
+use crate::mlx5::{Cqe, Mark, Peeked, QpKey};
 use crate::queue::worker::WorkerCore;
 use crate::verbs::{Cq, CqSpec};
 use crate::work::{Details, Fault, Notice, Operation, QpNumber, cold_path};
@@ -24,7 +24,9 @@ pub struct Report {
     pub id: u64,
     pub held: RawHeld,
     pub operation: Operation,
+    pub is_receive: bool,
     pub header_bytes: u8,
+    /// Its byte count leaves the header out.
     pub details: Details,
     pub fault: Option<Fault>,
 }
@@ -36,6 +38,7 @@ impl Report {
             id: record.id,
             held: record.held,
             operation: record.kind.operation,
+            is_receive: false,
             header_bytes: 0,
             details,
             fault,
@@ -46,13 +49,17 @@ impl Report {
     pub(super) fn receive(
         record: ReceiveRecord,
         qp: &QpCore,
-        details: Details,
+        mut details: Details,
         fault: Option<Fault>,
     ) -> Self {
+        if fault.is_none() {
+            details.byte_count = details.byte_count.wrapping_sub(qp.header_bytes.into());
+        }
         Self {
             id: record.id,
             held: record.held,
             operation: Operation::Receive,
+            is_receive: true,
             header_bytes: qp.header_bytes,
             details,
             fault,
@@ -62,9 +69,10 @@ impl Report {
 
 #[repr(C, align(128))]
 pub struct CqCore {
+pub worker: Rc<WorkerCore>,
     /// The queue pair of the latest CQE, which is most often that of the next.
+    last: Cell<NonNull<QpCore>>,
     last_key: Cell<QpKey>,
-    last: Cell<*const QpCore>,
     /// The worker's table, or the private one.
     table: Cell<*const Table>,
     /// All ones if the user asked for timestamps.
@@ -75,8 +83,7 @@ pub struct CqCore {
     private_table: Cell<Option<Rc<Table>>>,
     /// Shared receives whose queue pair was dropped before they were polled.
     pub(super) set_aside: RefCell<VecDeque<Report>>,
-    pub worker: Rc<WorkerCore>,
-}
+    }
 
 /// Twice the capacity, so that there are spare entries to lease; one less, since the ring is the
 /// next power of two above.
@@ -102,7 +109,7 @@ impl CqCore {
         let room = Room::new(capacity, verbs.entries());
         Ok(Self {
             last_key: Cell::new(QpKey::NONE),
-            last: Cell::new(ptr::null()),
+            last: Cell::new(NonNull::dangling()),
             table: Cell::new(Rc::as_ptr(&worker.table)),
             timestamp_mask: if timestamps { u64::MAX } else { 0 },
             source: match worker.is_direct() {
@@ -177,33 +184,55 @@ impl CqCore {
     #[inline(always)]
     fn find_cached(&self, key: QpKey) -> Option<&QpCore> {
         if key == self.last_key.get() {
-            // SAFETY: a queue pair clears this before it is freed.
-            return Some(unsafe { &*self.last.get() });
+            // SAFETY: a queue pair clears the key before it is freed, to one that no CQE has.
+            return Some(unsafe { self.last.get().as_ref() });
         }
+        cold_path();
         let qp = self.find(key.number())?;
         self.last_key.set(key);
-        self.last.set(qp);
+        self.last.set(qp.into());
         Some(qp)
     }
 
-    /// The hot path: a successful request that is to be reported. `None` leaves all as it was.
+    /// The hot path: gives `finish` a successful request that is to be reported. `None` leaves all as
+    /// it was.
     ///
     /// A CQE stays in the ring until the last request that it finishes has been reported.
     #[inline(always)]
-    pub fn take_plain(&self, cqe: &Cqe) -> Option<Report> {
+    pub fn take_plain<R>(&self, next: &Peeked, finish: impl FnOnce(&Report) -> R) -> Option<R> {
+        let cqe: &Cqe = &next.cqe;
         if cqe.is_plain_send() {
             let ledger = &self.find_cached(cqe.qp_key())?.send.ledger;
-            let (counter, record) = ledger.pop_if(|kind| kind.reported)?;
-            match counter as u16 == cqe.counter() {
-                true => self.source.advance_past_plain(),
-                false => self.room.refund(1),
-            }
-            Some(Report::send(record, cqe.details(false), None))
+            let (counter, oldest) = ledger.oldest();
+            let reporting = oldest.get().kind.reporting;
+            let record = if counter as u16 != cqe.counter() {
+                if reporting == Reporting::ON_FAILURE {
+                    return None;
+                }
+                self.room.refund(1);
+                ledger.take(counter, oldest)
+            } else if reporting.is_bare() {
+                let record = ledger.take_bare(counter, oldest);
+                self.source.advance_past(next);
+                // Apart from the others, so that the caller's code knows that nothing is held.
+                return Some(finish(&Report::send(record, cqe.details(false), None)));
+            } else if reporting != Reporting::ON_FAILURE {
+                self.source.advance_past(next);
+                ledger.take(counter, oldest)
+            } else {
+                return None;
+            };
+            Some(finish(&Report::send(record, cqe.details(false), None)))
         } else if cqe.is_plain_receive() {
             let qp = self.find_cached(cqe.qp_key())?;
             let record = qp.receive.settle_direct(cqe.counter())?;
-            self.source.advance_past_plain();
-            Some(Report::receive(record, qp, cqe.details(true), None))
+            self.source.advance_past(next);
+            Some(finish(&Report::receive(
+                record,
+                qp,
+                cqe.details(true),
+                None,
+            )))
         } else {
             cold_path();
             None

@@ -5,7 +5,7 @@ use std::cell::Cell;
 use super::records::Records;
 use super::room::Room;
 use crate::memory::RawHeld;
-use crate::work::{Fault, Operation, Status};
+use crate::work::{Fault, Operation, Place, Status};
 
 /// Who finishes a request.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -18,7 +18,24 @@ pub enum Finisher {
     Refusal,
 }
 
-/// One for each block of the ring; a request uses that of its first block.
+/// When the user is told of a request. One test of the byte tells the three apart.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Reporting(i8);
+
+impl Reporting {
+    pub const ON_FAILURE: Self = Self(0);
+    pub const ALWAYS: Self = Self(1);
+    /// Always; and the request is one block that holds nothing, so its poll has less to do.
+    pub const ALWAYS_BARE: Self = Self(-1);
+
+    #[inline(always)]
+    pub fn is_bare(self) -> bool {
+        self.0 < 0
+    }
+}
+
+/// One for each block of the ring; a request uses that of its first block. One that is not in use
+/// holds nothing, so that a stray CQE cannot give memory out twice.
 #[derive(Clone, Copy)]
 #[repr(C, align(32))]
 pub struct SendRecord {
@@ -31,11 +48,25 @@ pub struct SendRecord {
 #[derive(Clone, Copy)]
 #[repr(C, align(4))]
 pub struct RecordKind {
-    /// Whether the user is told of its success. Only then does `held` own anything.
-    pub reported: bool,
+    pub reporting: Reporting,
     pub blocks: u8,
     pub operation: Operation,
     pub finisher: Finisher,
+}
+
+impl RecordKind {
+    /// Of an unsignalled NOP.
+    pub const IDLE: Self = Self {
+        reporting: Reporting::ON_FAILURE,
+        blocks: 1,
+        operation: Operation::Nop,
+        finisher: Finisher::Device,
+    };
+
+    #[inline(always)]
+    pub fn is_reported(self) -> bool {
+        self.reporting != Reporting::ON_FAILURE
+    }
 }
 
 /// A request that has left the ledger.
@@ -49,7 +80,7 @@ pub struct Retired {
 pub struct SendLedger {
     pub producer: Cell<u64>,
     pub consumer: Cell<u64>,
-    pub records: Records<SendRecord>,
+    pub records: Records<SendRecord, 32>,
     /// The end of the latest request that holds memory and may be unsignalled.
     pub held_until: Cell<u64>,
     /// The end of the latest request of more than one block.
@@ -59,13 +90,7 @@ pub struct SendLedger {
 
 impl SendLedger {
     pub fn new(blocks: usize) -> Self {
-        let kind = RecordKind {
-            reported: false,
-            blocks: 1,
-            operation: Operation::Nop,
-            finisher: Finisher::Device,
-        };
-        let (id, held) = (0, RawHeld::NOTHING);
+        let (id, kind, held) = (0, RecordKind::IDLE, RawHeld::NOTHING);
         Self {
             producer: Cell::new(0),
             consumer: Cell::new(0),
@@ -81,30 +106,52 @@ impl SendLedger {
         self.producer.get().wrapping_sub(self.consumer.get())
     }
 
-    /// Takes the oldest request out, if `wanted` accepts its kind. Gives its counter as well.
+    /// # Safety
+    /// `place` is in a ring that is no longer than the ledger.
     #[inline(always)]
-    pub fn pop_if(&self, wanted: impl FnOnce(RecordKind) -> bool) -> Option<(u64, SendRecord)> {
-        let counter = self.consumer.get();
-        let cell = self.records.at(counter);
-        let record = cell.get();
-        if !wanted(record.kind) {
-            return None;
+    pub unsafe fn enter_at(&self, place: Place<8>, record: SendRecord) {
+        // SAFETY: the caller vouches for the place, and the cell is not borrowed.
+        unsafe {
+            let to = self.records.at_place(place).as_ptr();
+            ((*to).id, (*to).kind) = (record.id, record.kind);
+            if record.held != RawHeld::NOTHING {
+                (*to).held = record.held;
+            }
         }
-        // SAFETY: the cell is not borrowed. Clearing this one byte keeps a stray CQE from ever
-        // giving the memory out twice.
-        unsafe { (*cell.as_ptr()).kind.reported = false };
+    }
+
+    /// The oldest request's counter and record, which is stale if the ledger is empty.
+    #[inline(always)]
+    pub fn oldest(&self) -> (u64, &Cell<SendRecord>) {
+        let counter = self.consumer.get();
+        (counter, self.records.at(counter))
+    }
+
+    /// Takes out the request that [`oldest`](Self::oldest) gave.
+    #[inline(always)]
+    pub fn take(&self, counter: u64, cell: &Cell<SendRecord>) -> SendRecord {
+        let record = cell.get();
+        // SAFETY: the cell is not borrowed.
+        unsafe { (*cell.as_ptr()).held = RawHeld::NOTHING };
         self.consumer.set(counter + u64::from(record.kind.blocks));
-        Some((counter, record))
+        record
+    }
+
+    /// As [`take`](Self::take), for a request that is [`Reporting::ALWAYS_BARE`].
+    #[inline(always)]
+    pub fn take_bare(&self, counter: u64, cell: &Cell<SendRecord>) -> SendRecord {
+        self.consumer.set(counter + 1);
+        SendRecord {
+            held: RawHeld::NOTHING,
+            ..cell.get()
+        }
     }
 
     /// Takes the oldest request out, if there is one.
     #[inline]
     pub fn pop(&self) -> Option<SendRecord> {
-        let (_, mut record) = self.pop_if(|_| self.consumer.get() < self.producer.get())?;
-        if !record.kind.reported {
-            record.held = RawHeld::NOTHING;
-        }
-        Some(record)
+        let (counter, cell) = self.oldest();
+        (counter < self.producer.get()).then(|| self.take(counter, cell))
     }
 
     /// The oldest request's counter, if no device will finish it.
@@ -141,7 +188,7 @@ impl SendLedger {
             if !is_named {
                 room.refund(1);
             }
-            if record.kind.reported || fault.is_some() {
+            if record.kind.is_reported() || fault.is_some() {
                 return (Some(Retired { record, fault }), is_named);
             }
         }

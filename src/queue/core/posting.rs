@@ -2,13 +2,16 @@
 
 #![deny(unsafe_code)]
 
-use super::ledger::{Finisher, RecordKind, SendRecord};
+use std::marker::PhantomData;
+
+use super::ledger::{Finisher, RecordKind, Reporting, SendRecord};
 use crate::fallback::{self, Head};
 use crate::memory::RawHeld;
 use crate::mlx5::overhead;
 use crate::mlx5::wqe::{self, Segment};
+use crate::queue::op::Op;
 use crate::verbs::ProtectionDomain;
-use crate::work::{Data, Flags, Operation, Shape, Size, Work};
+use crate::work::{Data, Flags, Operation, Size, Work};
 
 /// Where a request goes, in the form of each path.
 pub trait Aim: Copy {
@@ -39,9 +42,8 @@ impl Aim for () {
 }
 
 /// A request, reduced to plain values.
-#[derive(Clone, Copy)]
-pub struct Posting<A, D> {
-    pub shape: Shape,
+pub struct Posting<O, A, D> {
+    pub op: PhantomData<O>,
     pub work: Work,
     pub aim: A,
     pub data: D,
@@ -50,15 +52,31 @@ pub struct Posting<A, D> {
     pub operation: Operation,
 }
 
-impl<A: Aim, D: Data> Posting<A, D> {
+impl<O: Op, A: Aim, D: Data> Posting<O, A, D> {
+    /// See [`Work::spilled`].
+    #[inline(always)]
+    pub(super) fn spilled(&self) -> Self {
+        Self {
+            work: self.work.spilled(O::SHAPE),
+            data: self.data.spilled(),
+            ..*self
+        }
+    }
+
     #[inline(always)]
     pub(super) fn record(&self, blocks: usize) -> SendRecord {
         SendRecord {
             id: self.work.id,
             held: self.held,
             kind: RecordKind {
-                reported: self.held != RawHeld::NOTHING
-                    || self.work.flags.contains(Flags::SIGNALED),
+                reporting: match (
+                    self.held != RawHeld::NOTHING,
+                    self.work.flags.contains(Flags::SIGNALED),
+                ) {
+                    (false, false) => Reporting::ON_FAILURE,
+                    (false, true) if blocks == 1 => Reporting::ALWAYS_BARE,
+                    _ => Reporting::ALWAYS,
+                },
                 blocks: blocks as u8,
                 operation: self.operation,
                 finisher: Finisher::Device,
@@ -68,14 +86,14 @@ impl<A: Aim, D: Data> Posting<A, D> {
 
     #[inline(always)]
     pub(super) fn blocks(&self, size: Size) -> usize {
-        wqe::blocks(overhead(self.shape, A::SEGMENTS) + size.segments)
+        wqe::blocks(overhead(O::SHAPE, A::SEGMENTS) + size.segments)
     }
 
     #[inline(always)]
     pub(super) fn head(&self, counter: u64) -> Head<'_> {
         Head {
             counter,
-            shape: self.shape,
+            shape: O::SHAPE,
             work: &self.work,
             aim: self.aim.for_verbs(),
         }

@@ -2,16 +2,16 @@
 
 use std::cell::Cell;
 use std::hint::unreachable_unchecked;
+use std::marker::PhantomData;
 
-use super::ledger::{Finisher, RecordKind, SendRecord};
+use super::ledger::{RecordKind, SendRecord};
 use super::send::Backend;
 use super::{Aim, Doorbell, Posting, SendQueue};
 use crate::memory::RawHeld;
 use crate::mlx5::wqe::{self, Control};
 use crate::mlx5::{Image, Shot, Wqe, overhead};
-use crate::work::{
-    Data, Flags, NoData, Opcode, Operation, PostError, RemoteAddress, Shape, Size, Work, cold_path,
-};
+use crate::queue::op::Op;
+use crate::work::{Data, Flags, NoData, Opcode, PostError, RemoteAddress, Size, Work, cold_path};
 
 /// A request with `N` bytes inline, in the form of each path.
 #[derive(Clone)]
@@ -33,11 +33,11 @@ struct Label {
 const _: () = assert!(size_of::<Label>() == std::mem::offset_of!(SendRecord, held));
 
 impl<const N: usize> Template<N> {
-    pub fn new<A: Aim>(posting: &Posting<A, &[u8; N]>) -> Self {
+    pub fn new<O: Op, A: Aim>(posting: &Posting<O, A, &[u8; N]>) -> Self {
         let route = posting.aim.segments();
         let mut image = Image::new(*posting.data);
         let head = Wqe {
-            shape: posting.shape,
+            shape: O::SHAPE,
             work: &posting.work,
             route: route.as_ref(),
             data: NoData,
@@ -74,9 +74,9 @@ impl<const N: usize> Template<N> {
     }
 
     #[inline(always)]
-    fn posting<A: Aim>(&self, shape: Shape, aim: A) -> Posting<A, &[u8; N]> {
+    fn posting<O, A: Aim>(&self, op: PhantomData<O>, aim: A) -> Posting<O, A, &[u8; N]> {
         Posting {
-            shape,
+            op,
             work: Work {
                 id: self.label.id,
                 ..self.work
@@ -102,55 +102,54 @@ impl SendQueue {
     /// Whether `template` is within this queue's limits.
     #[inline(always)]
     fn accepts<A: Aim, const N: usize>(&self, template: &Template<N>, aim: A) -> bool {
-        (&template.image.payload).fixed_size(&self.limits).is_some() && aim.belongs_to(&self.domain)
+        (&template.image.payload).quick_size(&self.limits).is_some() && aim.belongs_to(&self.domain)
     }
 
-    /// Posts `template`, which was made with `shape` and `aim`.
+    /// Posts `template`, which was made with `op` and `aim`. Gives the new producer.
     ///
     /// # Safety
     /// The queue pair is live.
     #[inline(always)]
-    pub unsafe fn fire<A: Aim, const N: usize>(
+    pub unsafe fn fire<O: Op, A: Aim, const N: usize>(
         &self,
         template: &Template<N>,
-        shape: Shape,
+        op: PhantomData<O>,
         aim: A,
-    ) -> Result<(), PostError> {
-        let (counter, head) = (self.producer(), overhead(shape, A::SEGMENTS));
+    ) -> Result<u64, PostError> {
+        let (counter, head) = (self.producer(), overhead(O::SHAPE, A::SEGMENTS));
         let blocks = wqe::blocks(head + Size::inline(N).segments);
-        if counter + blocks as u64 <= self.gate.get() && self.accepts(template, aim) {
+        if counter + blocks as u64 - 1 < self.gate.get() && self.accepts(template, aim) {
             // SAFETY: only the direct path opens the gate, and only over free blocks.
             unsafe {
                 let Backend::Direct(ring) = &self.backend else {
                     unreachable_unchecked()
                 };
                 if ring.has_blueflame() {
-                    let record = self.ledger.records.at_slot(ring.slot(counter));
-                    (*record.as_ptr()).held = RawHeld::NOTHING;
+                    let record = self.ledger.records.at_place(ring.place(counter));
                     record.as_ptr().cast::<Label>().write(template.label);
                     self.advance(counter, blocks);
                     Shot::new(ring, counter, Flags::empty()).fire(&template.image, head);
-                    return Ok(());
+                    return Ok(counter + blocks as u64);
                 }
             }
         }
         cold_path();
         // SAFETY: passed on from the caller.
-        unsafe { self.post_template(template, shape, aim) }
+        unsafe { self.post_template(template, op, aim) }
     }
 
     /// # Safety
     /// The queue pair is live.
     #[inline(never)]
-    pub unsafe fn post_template<A: Aim, const N: usize>(
+    pub unsafe fn post_template<O: Op, A: Aim, const N: usize>(
         &self,
         template: &Template<N>,
-        shape: Shape,
+        op: PhantomData<O>,
         aim: A,
-    ) -> Result<(), PostError> {
-        let posting = template.posting(shape, aim);
+    ) -> Result<u64, PostError> {
+        let posting = template.posting(op, aim);
         // SAFETY: passed on from the caller; the payload is copied.
-        unsafe { self.post(self.producer(), &posting, Doorbell::Now) }.map(|_| ())
+        unsafe { self.post(self.producer(), &posting, Doorbell::Now) }
     }
 
     /// Reserves the next slot for any template with up to `head` segments before its payload.
@@ -172,12 +171,7 @@ impl SendQueue {
         });
         self.push(SendRecord {
             id: 0,
-            kind: RecordKind {
-                reported: false,
-                blocks: 1,
-                operation: Operation::Nop,
-                finisher: Finisher::Device,
-            },
+            kind: RecordKind::IDLE,
             held: RawHeld::NOTHING,
         });
         Ok(Some(Armed {
@@ -199,26 +193,26 @@ impl SendQueue {
         }
     }
 
-    /// Puts `template` in the slot of `armed`.
+    /// Puts `template` in the slot of `armed`. Gives the new producer.
     ///
     /// # Safety
     /// The queue pair is live. `armed` is its latest post, for a head at least as long as this one,
     /// and is not used again.
     #[inline(always)]
-    pub unsafe fn fire_armed<A: Aim, const N: usize>(
+    pub unsafe fn fire_armed<O: Op, A: Aim, const N: usize>(
         &self,
         armed: &Armed<'_>,
         template: &Template<N>,
-        shape: Shape,
+        op: PhantomData<O>,
         aim: A,
-    ) -> Result<(), PostError> {
+    ) -> Result<u64, PostError> {
         if !self.accepts(template, aim) {
             cold_path();
             self.disarm(armed);
             // SAFETY: passed on from the caller. This names the cause.
-            return unsafe { self.post_template(template, shape, aim) };
+            return unsafe { self.post_template(template, op, aim) };
         }
-        let head = overhead(shape, A::SEGMENTS);
+        let head = overhead(O::SHAPE, A::SEGMENTS);
         // SAFETY: `arm` found room for the longest WQE that is accepted, and BlueFlame. The record
         // is not borrowed, and a label is its start.
         unsafe {
@@ -229,6 +223,6 @@ impl SendQueue {
             1 => {}
             blocks => self.widen_last(blocks as u64 - 1),
         }
-        Ok(())
+        Ok(self.producer())
     }
 }

@@ -103,7 +103,7 @@ impl QpCore {
             return std::mem::forget(self.clone());
         }
         self.collect(|report| {
-            if self.receive.is_shared() && report.operation == crate::Operation::Receive {
+            if self.receive.is_shared() && report.is_receive {
                 return Some(Report {
                     details: Details::bare(QpNumber::new(0)),
                     fault: Some(Fault::FLUSHED),

@@ -42,11 +42,11 @@ pub struct ReceiveQueue {
     producer: Cell<u64>,
     /// As the gate of a send queue, for a direct ring of one piece to a receive.
     ring_gate: Cell<u64>,
-    /// The same for a direct shared queue.
+    /// The same for such a shared queue.
     shared_gate: Cell<u64>,
     /// Receives finished in all.
     consumer: Cell<u64>,
-    records: Records<ReceiveRecord>,
+    records: Records<ReceiveRecord, 16>,
     limits: Limits,
     backend: Backend,
     lease_end: Cell<u64>,
@@ -132,13 +132,8 @@ impl ReceiveQueue {
         } else {
             &self.ring_gate
         };
-        if data
-            .fixed_size(&Limits {
-                message_bytes: i32::MAX as u32,
-                ..Limits::default()
-            })
-            .is_some()
-            && let Some(piece) = pieces(&data).next()
+        if let Some(piece) = data.single()
+            && piece.len() as i32 > 0
         {
             if counter < gate.get() {
                 self.producer.set(counter + 1);
@@ -147,16 +142,14 @@ impl ReceiveQueue {
                 unsafe {
                     match &self.backend {
                         Backend::SharedRing(ring) if expect_shared => {
-                            self.records
-                                .at_slot(ring.write([piece].into_iter()))
-                                .set(record);
+                            self.records.at(ring.write_narrow(piece) as u64).set(record);
                             if publish {
                                 ring.publish(counter + 1);
                             }
                         }
                         Backend::Ring(ring) if !expect_shared => {
                             self.records
-                                .at_slot(ring.write_narrow(counter, piece))
+                                .at_place(ring.write_narrow(counter, piece))
                                 .set(record);
                             if publish {
                                 ring.publish(counter + 1);
@@ -231,7 +224,7 @@ impl ReceiveQueue {
         self.lease_end.set(end);
         match &self.backend {
             Backend::Ring(ring) if ring.is_narrow() => self.ring_gate.set(end),
-            Backend::SharedRing(_) => self.shared_gate.set(end),
+            Backend::SharedRing(ring) if ring.is_narrow() => self.shared_gate.set(end),
             _ => {}
         }
     }
@@ -332,11 +325,11 @@ impl ReceiveQueue {
 
 #[inline(always)]
 fn pieces(data: &impl Data) -> impl Iterator<Item = Sge> {
-    let list = match data.contents() {
+    let mut list = match data.contents() {
         Contents::Registered(list) => Some(list),
         Contents::Inline(_) | Contents::Gathered(_) => None,
     };
-    list.into_iter().flatten()
+    std::iter::from_fn(move || list.as_mut()?.next())
 }
 
 impl Drop for ReceiveQueue {

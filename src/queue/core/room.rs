@@ -12,8 +12,8 @@
 
 use std::cell::Cell;
 
-/// So a send is signalled at least every 64 requests.
-const LONGEST_LEASE: u64 = 63;
+/// So a send is signalled at least every 256 requests.
+const LONGEST_LEASE: u64 = 255;
 
 pub struct Room {
     /// The free credits, less the CQEs consumed in all. It wraps.
@@ -22,6 +22,8 @@ pub struct Room {
     entries: Cell<u64>,
     leased: Cell<u64>,
     queues: Cell<u64>,
+    /// The longest lease, such that every queue can have one.
+    fair_share: Cell<u64>,
 }
 
 /// A queue's part of the spare entries.
@@ -37,6 +39,7 @@ impl Room {
             entries: Cell::new(entries as u64),
             leased: Cell::new(0),
             queues: Cell::new(0),
+            fair_share: Cell::new(1),
         }
     }
 
@@ -51,10 +54,22 @@ impl Room {
 
     pub fn join(&self) {
         self.queues.set(self.queues.get() + 1);
+        self.share_out();
     }
 
     pub fn leave(&self) {
         self.queues.set(self.queues.get() - 1);
+        self.share_out();
+    }
+
+    #[inline(always)]
+    fn spare(&self) -> u64 {
+        self.entries.get().saturating_sub(self.capacity.get())
+    }
+
+    fn share_out(&self) {
+        self.fair_share
+            .set((self.spare() / self.queues.get().max(1)).clamp(1, LONGEST_LEASE));
     }
 
     #[inline]
@@ -83,12 +98,8 @@ impl Room {
     pub fn admit(&self, consumed: u64, lease: &Lease, wanted: u64) -> Option<u64> {
         let free = self.free(consumed).checked_sub(1)?;
         self.end(lease);
-        let spare = self.entries.get().saturating_sub(self.capacity.get());
-        let fair = (spare / self.queues.get().max(1)).clamp(1, LONGEST_LEASE);
-        let more = wanted
-            .min(free)
-            .min(fair)
-            .min(spare.saturating_sub(self.leased.get()));
+        let unleased = self.spare().saturating_sub(self.leased.get());
+        let more = wanted.min(free).min(self.fair_share.get()).min(unleased);
         self.leased.set(self.leased.get() + more);
         lease.0.set(more);
         self.charge(1 + more);
@@ -104,5 +115,6 @@ impl Room {
     pub fn resize(&self, capacity: usize, entries: usize) {
         self.refund((entries as u64).wrapping_sub(self.entries.replace(entries as u64)));
         self.capacity.set(capacity as u64);
+        self.share_out();
     }
 }

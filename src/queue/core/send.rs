@@ -2,15 +2,17 @@
 
 use std::cell::Cell;
 use std::hint::unreachable_unchecked;
+use std::marker::PhantomData;
 use std::rc::Rc;
 
 use super::CqCore;
-use super::ledger::{Finisher, SendLedger, SendRecord};
+use super::ledger::{Finisher, RecordKind, SendLedger, SendRecord};
 use super::posting::{Aim, Posting};
 use super::room::Lease;
 use crate::fallback::Sender;
 use crate::memory::RawHeld;
 use crate::mlx5::{SendRing, Wqe};
+use crate::queue::op::{self, Op};
 use crate::verbs::ProtectionDomain;
 use crate::work::{
     Data, Flags, Limits, NoData, Opcode, Operation, PostError, QpNumber, RemoteAddress, Shape,
@@ -33,17 +35,18 @@ pub enum Backend {
 
 #[repr(C)]
 pub struct SendQueue {
+    pub(super) ledger: SendLedger,
     /// A request may take the hot path if it ends at or before this counter.
     ///
     /// That one test covers a full ring, a full completion queue and a signal that is due. The gate
     /// is zero on the fallback, before connecting, and whenever the next request needs special care.
     pub(super) gate: Cell<u64>,
-    pub(super) ledger: SendLedger,
+
     pub(super) backend: Backend,
     pub(super) limits: Limits,
     has_atomics: bool,
-    /// Where the latest request of the open batch begins.
-    last: Cell<u64>,
+    /// Where the latest request of more than one block begins.
+    last_wide: Cell<u64>,
     /// Where the leased credits run out, counted in blocks.
     pub(super) lease_end: Cell<u64>,
     /// Leased credits that wide requests stepped over. It wraps.
@@ -79,7 +82,7 @@ impl SendQueue {
             backend,
             limits,
             has_atomics: domain.device_info().has_atomics,
-            last: Cell::new(0),
+            last_wide: Cell::new(0),
             lease_end: Cell::new(0),
             unspent: Cell::new(0),
             lease: Lease::default(),
@@ -117,17 +120,17 @@ impl SendQueue {
     /// The queue pair is live. The payload's memory stays valid until the request finishes, which
     /// for the safe tier means that `held` owns it.
     #[inline(always)]
-    pub unsafe fn post<A: Aim, D: Data>(
+    pub unsafe fn post<O: Op, A: Aim, D: Data>(
         &self,
         counter: u64,
-        posting: &Posting<A, D>,
+        posting: &Posting<O, A, D>,
         doorbell: Doorbell,
     ) -> Result<u64, PostError> {
-        if let Some(size) = posting.data.fixed_size(&self.limits)
+        if let Some(size) = posting.data.quick_size(&self.limits)
             && self.check(posting, size).is_ok()
         {
             let end = counter + posting.blocks(size) as u64;
-            if end <= self.gate.get() {
+            if end - 1 < self.gate.get() {
                 // SAFETY: only the direct path opens the gate, and only over free blocks.
                 unsafe {
                     let Backend::Direct(ring) = &self.backend else {
@@ -149,19 +152,19 @@ impl SendQueue {
                     .map(|()| counter + 1);
             }
         }
-        let spilled = Posting {
-            work: posting.work.spilled(posting.shape),
-            data: posting.data.spilled(),
-            ..*posting
-        };
+        let spilled = posting.spilled();
         // SAFETY: passed on from the caller.
         unsafe { self.post_general(&spilled, doorbell) }.map(|()| self.producer())
     }
 
     /// Refuses what the payload's size alone does not.
     #[inline(always)]
-    pub fn check<A: Aim, D>(&self, posting: &Posting<A, D>, size: Size) -> Result<(), PostError> {
-        if posting.shape == Shape::Atomic {
+    pub fn check<O: Op, A: Aim, D>(
+        &self,
+        posting: &Posting<O, A, D>,
+        size: Size,
+    ) -> Result<(), PostError> {
+        if O::SHAPE == Shape::Atomic {
             if !self.has_atomics {
                 return Err(PostError::NoAtomics);
             } else if !posting.work.remote.is_word_aligned() {
@@ -181,9 +184,9 @@ impl SendQueue {
     /// # Safety
     /// As for [`post`](Self::post).
     #[inline(never)]
-    unsafe fn post_general<A: Aim, D: Data>(
+    unsafe fn post_general<O: Op, A: Aim, D: Data>(
         &self,
-        posting: &Posting<A, D>,
+        posting: &Posting<O, A, D>,
         doorbell: Doorbell,
     ) -> Result<(), PostError> {
         let size = posting.data.measure(&self.limits)?;
@@ -223,40 +226,41 @@ impl SendQueue {
     /// # Safety
     /// As for [`post`](Self::post), and the blocks from `counter` are free and paid for.
     #[inline(always)]
-    unsafe fn write<A: Aim, D: Data>(
+    unsafe fn write<O: Op, A: Aim, D: Data>(
         &self,
         ring: &SendRing,
         counter: u64,
-        posting: &Posting<A, D>,
+        posting: &Posting<O, A, D>,
         size: Size,
         mut flags: Flags,
         doorbell: Doorbell,
     ) {
         let (route, blocks) = (posting.aim.segments(), posting.blocks(size));
         let wqe = Wqe {
-            shape: posting.shape,
+            shape: O::SHAPE,
             work: &posting.work,
             route: route.as_ref(),
             data: posting.data,
             size,
         };
         let mut writer = ring.writer(counter);
+        if doorbell == Doorbell::Later || (D::IS_FIXED && blocks == 1) {
+            writer.keep_in_registers();
+        }
         // SAFETY: the ledger has a record for each block of the ring.
-        unsafe { self.ledger.records.at_slot(writer.slot()) }.set(posting.record(blocks));
+        unsafe { self.ledger.enter_at(writer.place(), posting.record(blocks)) };
         self.advance(counter, blocks);
         let holds = posting.held != RawHeld::NOTHING;
         match doorbell {
             Doorbell::Now if holds => flags |= Flags::SIGNALED,
-            Doorbell::Now => {}
-            Doorbell::Later => {
-                self.last.set(counter);
-                if holds {
-                    self.ledger.held_until.set(counter + blocks as u64);
-                }
-            }
+            Doorbell::Later if holds => self.ledger.held_until.set(counter + blocks as u64),
+            _ => {}
         }
         writer.control(wqe.control(flags));
-        wqe.body(|segment| writer.put(segment));
+        wqe.body(
+            #[inline(always)]
+            |segment| writer.put(segment),
+        );
         if doorbell == Doorbell::Now {
             // SAFETY: the WQE is complete, and the caller vouches for its memory.
             unsafe { writer.ring() };
@@ -266,11 +270,11 @@ impl SendQueue {
     /// # Safety
     /// As for [`post`](Self::post); the request is paid for, and no chain waits.
     #[inline(always)]
-    unsafe fn post_verbs<A: Aim, D: Data>(
+    unsafe fn post_verbs<O: Op, A: Aim, D: Data>(
         &self,
         sender: &Sender,
         counter: u64,
-        posting: &Posting<A, D>,
+        posting: &Posting<O, A, D>,
         size: Size,
     ) -> Result<(), PostError> {
         // Recorded first, so that nothing has to be kept across the call.
@@ -286,7 +290,7 @@ impl SendQueue {
         let counter = self.producer() - 1;
         let cell = self.ledger.records.at(counter);
         let mut record = cell.get();
-        record.kind.reported = false;
+        (record.kind, record.held) = (RecordKind::IDLE, RawHeld::NOTHING);
         cell.set(record);
         self.ledger.producer.set(counter);
     }
@@ -296,6 +300,7 @@ impl SendQueue {
         let end = counter + blocks as u64;
         self.ledger.producer.set(end);
         if blocks > 1 {
+            self.last_wide.set(counter);
             self.ledger.wide_until.set(end);
             self.unspent
                 .set(self.unspent.get().wrapping_add(blocks as u64 - 1));
@@ -331,9 +336,13 @@ impl SendQueue {
     /// The queue pair is live, and `start` came from [`begin_batch`](Self::begin_batch).
     #[inline]
     pub unsafe fn ring_from(&self, start: u64) {
-        let (last, producer) = (self.last.get(), self.producer());
+        let producer = self.producer();
         match &self.backend {
             Backend::Direct(ring) if start != producer => {
+                let last = match self.ledger.wide_until.get() == producer {
+                    true => self.last_wide.get(),
+                    false => producer - 1,
+                };
                 if self.ledger.held_until.get() > start {
                     ring.signal(last);
                 }
@@ -382,7 +391,7 @@ impl SendQueue {
     /// The queue pair is live.
     pub unsafe fn flush(&self, id: u64) -> Result<(), PostError> {
         let posting = Posting {
-            shape: Shape::Plain,
+            op: PhantomData::<op::Nop>,
             work: Work {
                 id,
                 flags: Flags::SIGNALED,

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use crate::error::{Error, Result};
 use crate::fallback::Poller;
-use crate::mlx5::{CqRing, Cqe, Mark};
+use crate::mlx5::{CqRing, Cqe, Mark, Peeked};
 use crate::verbs::Cq;
 use crate::work::{Details, Notice, QpNumber};
 
@@ -90,14 +90,15 @@ impl Source {
 
     /// `None` means that the queue is empty. On the fallback the CQE is never a plain one.
     #[inline(always)]
-    pub fn peek(&self) -> Option<Cqe> {
+    pub fn peek(&self) -> Option<Peeked> {
         self.ring.peek()
     }
 
     /// Moves past a plain CQE from [`peek`](Self::peek).
     #[inline(always)]
-    pub fn advance_past_plain(&self) {
-        self.ring.advance();
+    pub fn advance_past(&self, plain: &Peeked) {
+        // SAFETY: only the real ring gives a plain CQE, and the callers move past it just once.
+        unsafe { self.ring.advance_past(plain) }
     }
 
     #[inline]

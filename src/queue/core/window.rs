@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::SendQueue;
-use super::ledger::{Finisher, RecordKind, SendRecord};
+use super::ledger::{Finisher, RecordKind, Reporting, SendRecord};
 use super::send::Backend;
 use crate::memory::Holdable;
 use crate::mlx5::wqe::{self, Control};
@@ -58,7 +58,7 @@ impl SendQueue {
         }
         let held = std::mem::ManuallyDrop::new(window.clone()).raw_held();
         let kind = RecordKind {
-            reported: true,
+            reporting: Reporting::ALWAYS,
             blocks: blocks as u8,
             operation: if change.len == 0 {
                 Operation::Invalidate
