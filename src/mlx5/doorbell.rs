@@ -27,13 +27,15 @@ impl RecordWord {
 /// merge on their way to the device.
 #[repr(align(128))]
 pub struct Doorbell {
-    last_half: Cell<*mut u64>,
+    next_half: Cell<*mut u64>,
     /// The bits in which the addresses of the halves differ; none if there is no BlueFlame.
     other_half: usize,
-    /// The longest WQE that is copied whole.
-    copied_blocks: usize,
+    copies: bool,
     register: *mut u64,
 }
+
+/// What every ConnectX has. A register with halves of any other size gets plain doorbells.
+const HALF_BYTES: usize = 256;
 
 impl Doorbell {
     /// `half_bytes` is zero for a register without BlueFlame.
@@ -42,10 +44,11 @@ impl Doorbell {
     /// `register` stays mapped while this is rung, and has two halves of `half_bytes`, or eight
     /// bytes if that is zero. With BlueFlame, nothing else writes it.
     pub unsafe fn new(register: *mut u64, half_bytes: usize, copies: bool) -> Self {
+        let other_half = register.addr() ^ (register.addr() + half_bytes);
         Self {
-            last_half: Cell::new(register.wrapping_byte_add(half_bytes)),
-            other_half: register.addr() ^ (register.addr() + half_bytes),
-            copied_blocks: if copies { half_bytes / BLOCK_BYTES } else { 0 },
+            next_half: Cell::new(register),
+            other_half,
+            copies: copies && half_bytes == HALF_BYTES && other_half == HALF_BYTES,
             register,
         }
     }
@@ -54,24 +57,49 @@ impl Doorbell {
         self.register
     }
 
+    /// Whether a WQE of so many blocks is copied whole.
     #[inline(always)]
     pub fn copies(&self, blocks: usize) -> bool {
-        blocks <= self.copied_blocks
+        blocks <= HALF_BYTES / BLOCK_BYTES && self.copies
     }
 
-    /// The whole doorbell sequence. `write` puts the WQE, or its first word, in the half it is given.
+    /// Rings with the first word of the last WQE.
     ///
     /// # Safety
     /// `record` is a live send doorbell record, and every WQE before `producer` is in its ring.
     #[inline(always)]
-    pub unsafe fn ring(
+    pub unsafe fn ring(&self, record: *mut u32, producer: RecordWord, word: u64) {
+        // SAFETY: a half takes a word, and the caller vouches for the rest.
+        unsafe { self.sequence(record, producer, |half| half.write_volatile(word)) };
+        self.turn(self.other_half);
+    }
+
+    /// Rings with a whole WQE, which `copy` puts in the half that it is given.
+    ///
+    /// # Safety
+    /// As for [`ring`](Self::ring), and the register [`copies`](Self::copies) that WQE.
+    #[inline(always)]
+    pub unsafe fn ring_copying(
+        &self,
+        record: *mut u32,
+        producer: RecordWord,
+        copy: impl FnOnce(*mut u64),
+    ) {
+        // SAFETY: passed on from the caller.
+        unsafe { self.sequence(record, producer, copy) };
+        self.turn(HALF_BYTES);
+    }
+
+    /// # Safety
+    /// As for [`ring`](Self::ring).
+    #[inline(always)]
+    unsafe fn sequence(
         &self,
         record: *mut u32,
         producer: RecordWord,
         write: impl FnOnce(*mut u64),
     ) {
-        let half = self.last_half.get().map_addr(|last| last ^ self.other_half);
-        self.last_half.set(half);
+        let half = self.next_half.get();
         barrier::to_device();
         // The record must be complete on its own: the device resumes from it if it drops a doorbell.
         // SAFETY: the caller vouches for the record.
@@ -79,6 +107,12 @@ impl Doorbell {
         barrier::flush_write_combining();
         write(half);
         barrier::flush_write_combining();
+    }
+
+    #[inline(always)]
+    fn turn(&self, other_half: usize) {
+        self.next_half
+            .set(self.next_half.get().map_addr(|half| half ^ other_half));
     }
 }
 

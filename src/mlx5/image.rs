@@ -130,7 +130,7 @@ impl<'a> Shot<'a> {
                 1 => self.after_one_block,
                 _ => RecordWord::new(self.counter + blocks as u64),
             };
-            self.doorbell.ring(self.record, producer, |half| {
+            self.doorbell.ring_copying(self.record, producer, |half| {
                 copy_lanes(half, first);
                 (1..blocks).for_each(|block| copy_lanes(half.add(8 * block), lanes_of(block)));
             });

@@ -99,7 +99,7 @@ impl SendRing {
             if segments == 1 || !self.doorbell.copies(blocks) {
                 return self.ring_last(counter, producer);
             }
-            self.doorbell.ring(
+            self.doorbell.ring_copying(
                 self.record,
                 RecordWord::new(producer),
                 #[inline(always)]
@@ -119,13 +119,11 @@ impl SendRing {
     /// Those WQEs are complete, and the memory that they name stays valid until they finish.
     #[inline(always)]
     pub unsafe fn ring_last(&self, last: u64, producer: u64) {
-        // SAFETY: the word is inside the ring, a half takes one, and the caller vouches for the rest.
+        // SAFETY: the word is inside the ring, and the caller vouches for the rest.
         unsafe {
             let word = self.block(last).cast::<u64>().read();
             self.doorbell
-                .ring(self.record, RecordWord::new(producer), |half| {
-                    half.write_volatile(word)
-                });
+                .ring(self.record, RecordWord::new(producer), word);
         }
     }
 }
@@ -202,18 +200,15 @@ impl WqeWriter<'_> {
         let producer = RecordWord::new(self.counter + 1);
         // SAFETY: the caller vouches for the WQEs. A half takes a block if the register copies one.
         unsafe {
-            doorbell.ring(
+            if !doorbell.copies(1) {
+                crate::work::cold_path();
+                return doorbell.ring(self.ring.record, producer, block[0]);
+            }
+            doorbell.ring_copying(
                 self.ring.record,
                 producer,
                 #[inline(always)]
-                |half| {
-                    if doorbell.copies(1) {
-                        copy_words(half, block, self.segments);
-                    } else {
-                        crate::work::cold_path();
-                        half.write_volatile(block[0]);
-                    }
-                },
+                |half| copy_words(half, block, self.segments),
             );
         }
     }
@@ -257,8 +252,10 @@ impl<D: Data> Wqe<'_, D> {
         if self.shape == Shape::Atomic {
             put(wqe::atomic(self.work.operand, self.work.compare));
         }
-        if let (Some(piece), 1) = (self.data.single(), self.size.segments) { return put(wqe::data(piece)); }
-match self.data.contents() {
+        if let (Some(piece), 1) = (self.data.single(), self.size.segments) {
+            return put(wqe::data(piece));
+        }
+        match self.data.contents() {
             Contents::Inline(bytes) => inline::contiguous(bytes, put),
             Contents::Gathered(parts) => inline::gathered(parts, self.size.bytes, put),
             Contents::Registered(pieces) => {

@@ -103,7 +103,8 @@ receive_loop!(
 
 #[inline(never)]
 fn poll_empty(cq: &CompletionQueue, handle: fn(u64)) -> Result<()> {
-    for _ in (0..black_box(ROUND)).rev() { for done in cq.poll() {
+    for _ in 0..ROUND {
+        if let Some(done) = cq.poll().next() {
             handle(done?.id());
         }
     }

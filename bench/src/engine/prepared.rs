@@ -36,7 +36,7 @@ fn fire_in_turn(qp: &mut QueuePair, orders: &mut [Order], price: [u8; 8]) -> Res
 
 #[inline(never)]
 fn fire_triggers(round: &mut [Ready<'_>; ROUND], price: [u8; 8]) -> Result<(), PostError> {
-    for Ready { trigger, order } in round.iter_mut().rev() {
+    for Ready { trigger, order } in round {
         *order.payload_mut() = price;
         // SAFETY: a round is fired once.
         unsafe { ManuallyDrop::take(trigger) }.fire(order)?;

@@ -69,7 +69,7 @@ impl Report {
 
 #[repr(C, align(128))]
 pub struct CqCore {
-pub worker: Rc<WorkerCore>,
+    pub worker: Rc<WorkerCore>,
     /// The queue pair of the latest CQE, which is most often that of the next.
     last: Cell<NonNull<QpCore>>,
     last_key: Cell<QpKey>,
@@ -83,7 +83,7 @@ pub worker: Rc<WorkerCore>,
     private_table: Cell<Option<Rc<Table>>>,
     /// Shared receives whose queue pair was dropped before they were polled.
     pub(super) set_aside: RefCell<VecDeque<Report>>,
-    }
+}
 
 /// Twice the capacity, so that there are spare entries to lease; one less, since the ring is the
 /// next power of two above.

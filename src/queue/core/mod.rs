@@ -8,6 +8,7 @@
 mod admission;
 mod assemble;
 mod cq;
+mod flush;
 mod ledger;
 mod posting;
 mod prepared;

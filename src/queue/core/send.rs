@@ -2,7 +2,6 @@
 
 use std::cell::Cell;
 use std::hint::unreachable_unchecked;
-use std::marker::PhantomData;
 use std::rc::Rc;
 
 use super::CqCore;
@@ -12,12 +11,9 @@ use super::room::Lease;
 use crate::fallback::Sender;
 use crate::memory::RawHeld;
 use crate::mlx5::{SendRing, Wqe};
-use crate::queue::op::{self, Op};
+use crate::queue::op::Op;
 use crate::verbs::ProtectionDomain;
-use crate::work::{
-    Data, Flags, Limits, NoData, Opcode, Operation, PostError, QpNumber, RemoteAddress, Shape,
-    Size, Work, cold_path,
-};
+use crate::work::{Data, Flags, Limits, Opcode, PostError, QpNumber, Shape, Size, cold_path};
 
 /// When a request's doorbell is rung.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -184,7 +180,7 @@ impl SendQueue {
     /// # Safety
     /// As for [`post`](Self::post).
     #[inline(never)]
-    unsafe fn post_general<O: Op, A: Aim, D: Data>(
+    pub(super) unsafe fn post_general<O: Op, A: Aim, D: Data>(
         &self,
         posting: &Posting<O, A, D>,
         doorbell: Doorbell,
@@ -379,41 +375,10 @@ impl SendQueue {
     }
 
     /// Has the completion queue report the request at `counter`, if nothing is ahead of it.
-    fn announce_if_oldest(&self, counter: u64) {
+    pub(super) fn announce_if_oldest(&self, counter: u64) {
         if self.ledger.oldest_without_device() == Some(counter) {
             self.cq.source.announce(self.qp, counter);
         }
-    }
-
-    /// Posts a marker that completes after every earlier request.
-    ///
-    /// # Safety
-    /// The queue pair is live.
-    pub unsafe fn flush(&self, id: u64) -> Result<(), PostError> {
-        let posting = Posting {
-            op: PhantomData::<op::Nop>,
-            work: Work {
-                id,
-                flags: Flags::SIGNALED,
-                ..Work::new(Opcode::Nop, RemoteAddress::NONE)
-            },
-            aim: (),
-            data: NoData,
-            held: RawHeld::NOTHING,
-            operation: Operation::Flush,
-        };
-        if !matches!(self.backend, Backend::Fallback(_)) {
-            // SAFETY: passed on from the caller; there is no payload.
-            return unsafe { self.post_general(&posting, Doorbell::Now) };
-        }
-        self.claim(1, Flags::empty())?;
-        // SAFETY: passed on from the caller.
-        unsafe { self.ring_from(self.begin_batch()) };
-        let (counter, mut record) = (self.producer(), posting.record(1));
-        record.kind.finisher = Finisher::Engine;
-        self.push(record);
-        self.announce_if_oldest(counter);
-        Ok(())
     }
 
     /// Takes out every request that is left, and starts afresh. The device has let go of the queue,
