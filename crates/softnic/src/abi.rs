@@ -70,5 +70,6 @@ plain! {
     ib_uverbs_modify_qp mlx5_ib_modify_qp_resp ib_uverbs_query_qp ib_uverbs_query_qp_resp
     ib_uverbs_destroy_qp ib_uverbs_attach_mcast
     ib_uverbs_create_ah mlx5_ib_create_ah_resp ib_uverbs_open_xrcd
+    ib_uverbs_create_flow ib_uverbs_create_flow_resp ib_uverbs_destroy_flow ib_uverbs_flow_spec_hdr
     ib_uverbs_async_event_desc
 }

@@ -137,6 +137,10 @@ pub(crate) struct DeviceConfig {
     pub fabric: Option<PathBuf>,
     pub faults: Faults,
     pub prints_reports: bool,
+    pub requires_net_raw: bool,
+    pub replay: Option<PathBuf>,
+    /// The device's directory, once it has a number.
+    pub sysfs: PathBuf,
 }
 
 impl DeviceConfig {
@@ -146,8 +150,8 @@ impl DeviceConfig {
             "roce" | "ethernet" | "eth" => Some(Link::Roce),
             _ => None,
         })?;
-        let fabric = match env::var_os("MLX5_SOFTNIC_FABRIC").filter(|path| !path.is_empty()) {
-            Some(path) => path.into(),
+        let fabric = match path_variable("MLX5_SOFTNIC_FABRIC") {
+            Some(path) => path,
             None => lease::user_directory()?.join("fabric"),
         };
         Ok(Self {
@@ -156,6 +160,8 @@ impl DeviceConfig {
             fabric: Some(fabric),
             faults: Faults::from_environment()?,
             prints_reports: true,
+            requires_net_raw: switch("MLX5_SOFTNIC_REQUIRE_NET_RAW")?.unwrap_or(false),
+            replay: path_variable("MLX5_SOFTNIC_REPLAY"),
             ..Self::default()
         })
     }
@@ -173,6 +179,12 @@ impl DeviceConfig {
         }
         Ok(())
     }
+}
+
+fn path_variable(name: &str) -> Option<PathBuf> {
+    env::var_os(name)
+        .filter(|path| !path.is_empty())
+        .map(PathBuf::from)
 }
 
 /// Reads a variable, ignoring case and surrounding space. An empty one counts as unset.

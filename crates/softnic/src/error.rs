@@ -33,6 +33,14 @@ pub enum Error {
         /// What went wrong.
         cause: io::Error,
     },
+    /// The capture file to replay cannot be used.
+    #[error("cannot replay {}: {fault}", path.display())]
+    Replay {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        fault: crate::CaptureFault,
+    },
     /// The system refused a thread or a descriptor.
     #[error("cannot start the soft NIC: {0}")]
     System(io::Error),

@@ -40,7 +40,7 @@ impl Faults {
         self
     }
 
-    /// Loses a UC or UD packet. Its send still completes.
+    /// Loses a UC or UD packet, or an Ethernet frame. Its send still completes.
     pub fn loss(mut self, probability: f64) -> Self {
         self.loss = probability;
         self

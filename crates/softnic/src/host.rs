@@ -65,9 +65,11 @@ impl Host {
         Ok(())
     }
 
-    fn plug(&mut self, number: u32, config: DeviceConfig) -> Result<Arc<Device>, Error> {
+    fn plug(&mut self, number: u32, mut config: DeviceConfig) -> Result<Arc<Device>, Error> {
+        config.check()?;
         let exiting = || Error::System(std::io::Error::other("the process is exiting"));
         let sysfs = self.sysfs.as_ref().ok_or_else(exiting)?;
+        config.sysfs = sysfs.device(number);
         let device = Device::start(number, config)?;
         // A forked relative may have described the default device already.
         let added = if sysfs.has(number) {
@@ -142,6 +144,10 @@ pub fn unplug(device: &Device) {
 
 pub fn has_device(number: u32) -> bool {
     host().plugged.contains_key(&number)
+}
+
+pub fn default_device() -> Option<Arc<Device>> {
+    host().plugged.get(&DEFAULT_DEVICE).cloned()
 }
 
 pub fn stepped_devices() -> Vec<Arc<Device>> {

@@ -37,6 +37,8 @@ newtypes! {
     Lid(u16);
     /// A device's number on its fabric.
     Node(u16);
+    /// What a flow marks its frames with, in their completions.
+    FlowTag(u32);
     /// The kernel's name for an object.
     Handle(u32);
     /// Names a file that the soft NIC gave out, whichever descriptor refers to it.
@@ -52,6 +54,11 @@ pub const FIRST_SHARED_QPN: u32 = 1 << 23;
 pub const SRQS_PER_NODE: u32 = 1 << 13;
 
 impl Qpn {
+    /// A raw QP is a send queue and a receive queue, and goes by the number of the first.
+    pub fn of_receive_queue(self) -> Self {
+        Self(self.0 ^ (FIRST_SHARED_QPN >> 1))
+    }
+
     pub fn is_shared(self) -> bool {
         self.0 >= FIRST_SHARED_QPN
     }

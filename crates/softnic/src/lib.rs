@@ -34,6 +34,7 @@ mod kernel;
 mod lease;
 mod memlock;
 mod memory;
+mod replay;
 mod soft_device;
 mod sysfs;
 mod violation;
@@ -42,6 +43,7 @@ pub use config::{GidKind, Link, PortConfig};
 pub use error::Error;
 pub use faults::Faults;
 pub use kernel::LiveObjects;
+pub use replay::{CaptureFault, ReplayStatus};
 pub use soft_device::{SoftDevice, SoftDeviceBuilder};
 pub use violation::{Rule, Violation};
 
@@ -55,6 +57,13 @@ pub use violation::{Rule, Violation};
 pub fn install() -> Result<(), Error> {
     host::activate()?;
     host::plug_default()
+}
+
+/// How far `mlx5_0` has come with `MLX5_SOFTNIC_REPLAY`, if it is installed and has a file.
+///
+/// The completions of all the frames that it counts are already in their CQs.
+pub fn replay_status() -> Option<ReplayStatus> {
+    host::default_device()?.lock().card.replay_status()
 }
 
 /// Steps every stepped device, and returns the sum of what [`SoftDevice::step`] would.

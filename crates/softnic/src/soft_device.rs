@@ -3,8 +3,8 @@
 use std::{fmt, path::PathBuf, sync::Arc};
 
 use crate::{
-    Error, Faults, Link, LiveObjects, PortConfig, Violation, config::DeviceConfig, device::Device,
-    faults::Injector, host, ids::Qpn, sysfs,
+    Error, Faults, Link, LiveObjects, PortConfig, ReplayStatus, Violation, config::DeviceConfig,
+    device::Device, faults::Injector, host, ids::Qpn, sysfs,
 };
 
 /// Describes a [`SoftDevice`].
@@ -50,17 +50,31 @@ impl SoftDeviceBuilder {
         self
     }
 
+    /// Makes raw-packet QPs and flows need `CAP_NET_RAW` in the calling thread, as Linux does.
+    pub fn require_net_raw(mut self) -> Self {
+        self.config.requires_net_raw = true;
+        self
+    }
+
+    /// Plays a pcap or pcapng file into the first Ethernet port, as fast as it is taken.
+    ///
+    /// It starts once a queue has a flow and a posted receive, and waits for buffers, so that no
+    /// frame is lost. Attach every flow before posting.
+    pub fn replay(mut self, file: impl Into<PathBuf>) -> Self {
+        self.config.replay = Some(file.into());
+        self
+    }
+
     /// Turns the hooks on and plugs the device. It does not plug `mlx5_0`.
     ///
     /// # Errors
     ///
-    /// A port is described wrongly or has an address that is taken on the fabric, a directory
-    /// cannot be used, or libibverbs was called before the hooks were first turned on.
+    /// A port is described wrongly or has an address that is taken on the fabric, a directory or
+    /// a capture file cannot be used, or libibverbs was called before the hooks were first turned on.
     pub fn plug(mut self) -> Result<SoftDevice, Error> {
         if self.config.ports.is_empty() {
             self.config.ports.push(PortConfig::new(Link::InfiniBand));
         }
-        self.config.check()?;
         host::activate()?;
         let device = host::plug(self.config)?;
         Ok(SoftDevice {
@@ -114,7 +128,7 @@ impl SoftDevice {
         self.device.lock().fail_next_destroy = true;
     }
 
-    /// While on, keeps a copy of every WQE that the device consumes.
+    /// While on, keeps a copy of every WQE that the device consumes, and every frame that it sends.
     pub fn record(&self, on: bool) {
         self.device.lock().card.shared.recorder.on = on;
     }
@@ -198,6 +212,27 @@ impl SoftDevice {
     /// Replaces the faults to inject. `Faults::default()` ends them.
     pub fn set_faults(&self, faults: Faults) {
         self.device.lock().card.shared.faults = Injector::new(faults);
+    }
+
+    /// Makes a frame arrive from the wire, as it is. Its completions are there on return.
+    ///
+    /// # Panics
+    ///
+    /// If the device has no such Ethernet port. Ports count from 1.
+    pub fn inject_frame(&self, port: u8, frame: &[u8]) {
+        let exists = self.device.lock().inject_frame(port, frame);
+        assert!(exists, "{} has no Ethernet port {port}", self.name);
+    }
+
+    /// Takes the frames that left the device while it [recorded](Self::record), as they were on
+    /// the wire: padded, and with the checksums that were asked for.
+    pub fn take_sent_frames(&self) -> Vec<Vec<u8>> {
+        std::mem::take(&mut self.device.lock().card.shared.recorder.frames)
+    }
+
+    /// How far the [replay](SoftDeviceBuilder::replay) has come, if there is one.
+    pub fn replay_status(&self) -> Option<ReplayStatus> {
+        self.device.lock().card.replay_status()
     }
 
     /// Brings a port up or down, and raises `IBV_EVENT_PORT_ACTIVE` or `IBV_EVENT_PORT_ERR`.

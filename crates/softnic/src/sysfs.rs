@@ -45,6 +45,12 @@ impl Sysfs {
         self.pci_function(number).exists()
     }
 
+    pub fn device(&self, number: u32) -> PathBuf {
+        self.pci_function(number)
+            .join("infiniband")
+            .join(device_name(number))
+    }
+
     pub fn add(&self, number: u32, ports: &Ports) -> io::Result<()> {
         let name = device_name(number);
         let function = self.pci_function(number);
@@ -61,7 +67,7 @@ impl Sysfs {
             ],
         )?;
 
-        let device = function.join("infiniband").join(&name);
+        let device = self.device(number);
         let guid = [48, 32, 16, 0].map(|shift| format!("{:04x}", ports.guid() >> shift & 0xffff));
         write_files(
             &device,
@@ -80,6 +86,7 @@ impl Sysfs {
                 "InfiniBand"
             };
             write_files(&directory, &[("link_layer", link)])?;
+            write_files(&directory.join("hw_counters"), &[("out_of_buffer", "0")])?;
             for (index, pkey) in port.pkeys.iter().enumerate() {
                 let entry = (&*index.to_string(), &*format!("{pkey:#06x}"));
                 write_files(&directory.join("pkeys"), &[entry])?;
@@ -90,6 +97,10 @@ impl Sysfs {
                     &[(&index.to_string(), "lo")],
                 )?;
             }
+        }
+        if ports.have_ethernet() {
+            fs::create_dir(function.join("net"))?;
+            symlink("/sys/class/net/lo", function.join("net/lo"))?;
         }
         symlink(&device, self.root().join("class/infiniband").join(&name))?;
 
@@ -145,6 +156,15 @@ impl Sysfs {
 
 pub fn device_name(number: u32) -> String {
     format!("mlx5_{number}")
+}
+
+/// A count only grows, so it can be overwritten in place and no reader finds the file empty.
+pub fn show_out_of_buffer(device: &Path, port: u8, count: u64) {
+    let path = device.join(format!("ports/{port}/hw_counters/out_of_buffer"));
+    // The file is gone once the device is unplugged.
+    if let Ok(mut file) = fs::File::options().write(true).open(path) {
+        let _ = io::Write::write_all(&mut file, format!("{count}\n").as_bytes());
+    }
 }
 
 fn write_files(directory: &Path, files: &[(&str, &str)]) -> io::Result<()> {

@@ -11,26 +11,15 @@ impl Card {
         while let Some(arrival) = self.shared.network.next_arrival() {
             self.shared.activity += 1;
             match arrival {
-                Arrival::Packet(
-                    peer,
-                    Packet {
-                        header: Header::Request(request),
-                        payload,
-                    },
-                ) => {
-                    self.serve(peer, &request, &payload);
-                }
-                Arrival::Packet(
-                    peer,
-                    Packet {
-                        header: Header::Response(response),
-                        payload,
-                    },
-                ) => {
-                    if let Some(qp) = self.qps.get_mut(&response.to) {
-                        qp.take_response(&mut self.shared, peer, response, payload);
+                Arrival::Packet(peer, Packet { header, payload }) => match header {
+                    Header::Request(request) => self.serve(peer, &request, &payload),
+                    Header::Response(response) => {
+                        if let Some(qp) = self.qps.get_mut(&response.to) {
+                            qp.take_response(&mut self.shared, peer, response, payload);
+                        }
                     }
-                }
+                    Header::Frame(departure) => self.take_frame(peer, departure, &payload),
+                },
                 Arrival::Lost(peer) => {
                     for qp in self.qps.values_mut() {
                         let flight = qp.send.as_ref().map(|send| &send.flight);

@@ -54,6 +54,7 @@ pub struct Sender {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Cqe {
     pub kind: Kind,
+    /// For a received frame, its flow tag.
     pub qpn: Qpn,
     pub user_index: u32,
     pub wqe_counter: u16,
@@ -62,6 +63,8 @@ pub struct Cqe {
     /// Immediate data, an invalidated key or a P_Key index, already big-endian.
     pub word: [u8; 4],
     pub sender: Sender,
+    /// Which of a frame's headers are valid, and which it has.
+    pub frame_status: [u8; 2],
     pub solicited: bool,
     pub syndrome: Option<Syndrome>,
     /// A payload that goes into the CQ instead of the posted buffer.
@@ -91,6 +94,7 @@ impl Cqe {
             let flags = u32::from(has_grh) << 28 | u32::from(level & 0xf) << 24;
             put(22, &lid.0.to_be_bytes());
             put(24, &(flags | qpn.0 & 0xff_ffff).to_be_bytes());
+            put(28, &self.frame_status);
             put(36, &self.word);
             put(44, &self.byte_count.to_be_bytes());
             put(48, &timestamp.to_be_bytes());
@@ -137,7 +141,7 @@ impl Cqe {
         bytes
     }
 
-    /// Up to eight mini-CQEs. Their hash or checksum is zero, as RDMA traffic has none.
+    /// Up to eight mini-CQEs. Their hash or checksum is left zero.
     pub fn encode_minis(group: &[Self]) -> [u8; CQE_SIZE] {
         let mut bytes = [0; CQE_SIZE];
         for (mini, cqe) in bytes.chunks_exact_mut(8).zip(group) {

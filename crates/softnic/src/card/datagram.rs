@@ -4,6 +4,7 @@ use std::net::Ipv6Addr;
 
 use super::{
     Card,
+    ethernet::headers::internet_checksum,
     port::{is_ipv4, is_multicast},
 };
 use crate::{
@@ -71,7 +72,7 @@ pub fn network_header(request: &Request) -> Vec<u8> {
         header.extend([0, 0, 0x40, 0, global.hop_limit, NEXT_HEADER_UDP, 0, 0]);
         header.extend(source.octets());
         header.extend(destination.octets());
-        let checksum = internet_checksum(&header);
+        let checksum = internet_checksum(&[&header]);
         header[10..12].copy_from_slice(&checksum.to_be_bytes());
         return header;
     }
@@ -89,16 +90,6 @@ pub fn network_header(request: &Request) -> Vec<u8> {
     header.extend(global.source.octets());
     header.extend(global.destination.octets());
     header
-}
-
-fn internet_checksum(bytes: &[u8]) -> u16 {
-    let words = bytes
-        .chunks_exact(2)
-        .map(|pair| u16::from_be_bytes([pair[0], pair[1]]));
-    !words.fold(0, |sum: u16, word| {
-        let (sum, carry) = sum.overflowing_add(word);
-        sum + u16::from(carry)
-    })
 }
 
 impl Card {

@@ -5,6 +5,7 @@ pub mod clock;
 pub mod cq;
 mod cqe;
 mod datagram;
+pub mod ethernet;
 pub mod events;
 pub mod keys;
 pub mod port;
@@ -26,6 +27,7 @@ use std::{
 
 use clock::Clock;
 use cq::Cqs;
+use ethernet::steering::Flows;
 use events::Event;
 use keys::Keys;
 pub use port::Ports;
@@ -36,11 +38,12 @@ use send_queue::Pause;
 use uar::Uars;
 
 use crate::{
-    Error,
+    Error, ReplayStatus,
     config::DeviceConfig,
     fabric::{Network, Peer, Route, Service, Ticket},
     faults::Injector,
     ids::{Qpn, Srqn},
+    replay::Replay,
     violation::{Reports, Rule, Violation},
 };
 
@@ -50,9 +53,16 @@ pub struct Recorder {
     pub on: bool,
     pub sends: BTreeMap<Qpn, Vec<Vec<u8>>>,
     pub receives: BTreeMap<Qpn, Vec<Vec<u8>>>,
+    pub frames: Vec<Vec<u8>>,
 }
 
 impl Recorder {
+    fn frame(&mut self, frame: &[u8]) {
+        if self.on {
+            self.frames.push(frame.into());
+        }
+    }
+
     fn send(&mut self, qpn: Qpn, wqe: &[u8]) {
         if self.on {
             self.sends.entry(qpn).or_default().push(wqe.into());
@@ -115,6 +125,8 @@ pub struct Card {
     pub qps: BTreeMap<Qpn, Qp>,
     pub groups: BTreeMap<Ipv6Addr, BTreeSet<Qpn>>,
     pub shared: Shared,
+    pub flows: Flows,
+    replay: Option<Replay>,
     records: Records,
     uars: Uars,
     /// Whether each pass ends every wait for a retry, however little time has gone by.
@@ -123,6 +135,7 @@ pub struct Card {
 
 impl Card {
     pub fn new(config: &DeviceConfig) -> Result<Self, Error> {
+        let replay = Replay::of(config)?;
         let (network, ports) = connect(config)?;
         let shared = Shared {
             ports,
@@ -146,6 +159,8 @@ impl Card {
         Ok(Self {
             qps: BTreeMap::new(),
             groups: BTreeMap::new(),
+            flows: Flows::default(),
+            replay,
             shared,
             records: Records::default(),
             uars: Uars::new(config.stepped),
@@ -160,6 +175,7 @@ impl Card {
         self.shared.cqs.stop_watching();
         self.records = Records::default();
         self.groups.clear();
+        (self.flows, self.replay) = (Flows::default(), None);
         self.uars.clear();
         for qp in self.qps.values_mut() {
             let mut inert = Qp::new(qp.number, qp.transport);
@@ -205,6 +221,7 @@ impl Card {
             }
         }
         self.take_arrivals();
+        self.play();
         self.shared.work + self.shared.activity != before
     }
 
@@ -260,6 +277,10 @@ impl Card {
         for group in self.groups_of(qpn) {
             self.detach(qpn, group);
         }
+    }
+
+    pub fn replay_status(&self) -> Option<ReplayStatus> {
+        self.replay.as_ref().map(|replay| replay.status.clone())
     }
 
     pub fn clear_uar_page(&mut self, qpn: Qpn) {

@@ -45,6 +45,9 @@ pub struct Port {
     pub max_message: u32,
     pub pkey_violations: u32,
     pub qkey_violations: u32,
+    /// Packets that found no receive, and how many of them sysfs shows.
+    pub out_of_buffer: u64,
+    pub shown_out_of_buffer: u64,
 }
 
 impl Port {
@@ -79,6 +82,8 @@ impl Port {
             max_message: config.max_message,
             pkey_violations: 0,
             qkey_violations: 0,
+            out_of_buffer: 0,
+            shown_out_of_buffer: 0,
         }
     }
 
@@ -194,6 +199,20 @@ impl Ports {
 
     pub fn iter(&self) -> impl Iterator<Item = (u8, &Port)> {
         (1..).zip(&self.ports)
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = (u8, &mut Port)> {
+        (1..).zip(&mut self.ports)
+    }
+
+    pub fn have_ethernet(&self) -> bool {
+        self.ports.iter().any(|port| port.link == Link::Roce)
+    }
+
+    pub fn count_out_of_buffer(&mut self, number: u8) {
+        if let Some(port) = self.get_mut(number) {
+            port.out_of_buffer += 1;
+        }
     }
 
     pub fn have(&self, address: PortAddress) -> bool {

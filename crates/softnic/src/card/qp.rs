@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     Shared,
     cqe::{Cqe, Syndrome},
+    ethernet::Loopback,
     events::{Event, Listener},
     keys::User,
     port::Path,
@@ -28,11 +29,12 @@ pub enum Transport {
     XrcTarget(Domain),
     DcInitiator,
     DcTarget { access_key: u64 },
+    Raw(Loopback),
 }
 
 impl Transport {
     pub fn is_reliable(self) -> bool {
-        !matches!(self, Self::Unreliable | Self::Datagram)
+        !matches!(self, Self::Unreliable | Self::Datagram | Self::Raw(_))
     }
 }
 

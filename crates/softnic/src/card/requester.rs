@@ -5,16 +5,17 @@ use std::time::Duration;
 use super::{
     Shared,
     cqe::Syndrome,
+    ethernet,
     events::Event,
     keys::{Keys, User},
     port::{is_multicast, mac_of},
     qp::{Qp, State, Transport},
     send_queue::{Pause, Setbacks, Work},
-    wqe::{Data, Destination, Message, Task},
+    wqe::{Checksums, Data, Destination, Message, Task},
 };
 use crate::{
     Link,
-    fabric::{Header, MAX_PAYLOAD, Operation, Packet, Request, Route, Service},
+    fabric::{Departure, Header, MAX_PAYLOAD, Operation, Packet, Request, Route, Service},
     ids::Qpn,
 };
 
@@ -94,8 +95,11 @@ impl Qp {
 
     fn fetch(&mut self, shared: &mut Shared) -> bool {
         let port = shared.ports.get(self.attributes.port);
-        let datagram = self.transport == Transport::Datagram;
-        let limit = port.map_or(0, |port| if datagram { port.mtu } else { port.max_message });
+        let limit = port.map_or(0, |port| match self.transport {
+            Transport::Datagram => port.mtu,
+            Transport::Raw(_) => MAX_PAYLOAD,
+            _ => port.max_message,
+        });
         let fetched = self
             .send
             .as_mut()
@@ -156,6 +160,18 @@ impl Qp {
         {
             port.up = false;
             shared.fallen_port = Some(self.attributes.port);
+        }
+        if let (Destination::Wire(checksums), Transport::Raw(own)) =
+            (message.destination, self.transport)
+        {
+            let Some(frame) = gather(&shared.keys, self.user(), message, 0, work.length) else {
+                return Attempt::Failed(Syndrome::LocalProtection);
+            };
+            let departure = Departure {
+                port: self.attributes.port,
+                context: own.context,
+            };
+            return self.send_frame(shared, departure, frame, checksums);
         }
         let length = (work.length - work.sent).min(MAX_PAYLOAD);
         let (service, to) = self.service(message);
@@ -226,6 +242,29 @@ impl Qp {
         Attempt::Sent
     }
 
+    fn send_frame(
+        &mut self,
+        shared: &mut Shared,
+        departure: Departure,
+        frame: Vec<u8>,
+        checksums: Checksums,
+    ) -> Attempt {
+        let peers = shared.network.frame_takers();
+        if !peers.iter().all(|&peer| shared.network.has_room(peer)) {
+            shared.schedule.wake(self.number);
+            return Attempt::Wait;
+        }
+        let is_up = shared.ports.get(departure.port).is_some_and(|port| port.up);
+        if is_up && !shared.faults.loses_packet() {
+            ethernet::transmit(shared, departure, &peers, frame, checksums);
+        }
+        if let Some(send) = &mut self.send {
+            send.delayed = false;
+        }
+        self.retire(shared, None);
+        Attempt::Sent
+    }
+
     fn has_window_for(&self, work: &Work) -> bool {
         let Some(send) = self.send.as_ref().filter(|send| send.flight.packets > 0) else {
             return true;
@@ -251,6 +290,7 @@ impl Qp {
         let peer = self.attributes.peer;
         match (message.destination, self.transport) {
             (Destination::Connected, Transport::Unreliable) => (Service::Unreliable, peer),
+            (Destination::Wire(_), _) => (Service::Unreliable, peer),
             (Destination::Connected, _) => (Service::Reliable, peer),
             (Destination::Srq(srq), _) => (Service::Xrc { srq }, peer),
             (Destination::Vector(vector), Transport::Datagram) => {

@@ -24,10 +24,10 @@ pub type Origin = (PortAddress, Qpn);
 
 /// A receive WQE that a message is filling.
 pub struct Reception {
-    posted: Posted,
-    user: User,
-    cq: Cqn,
-    user_index: u32,
+    pub posted: Posted,
+    pub user: User,
+    pub cq: Cqn,
+    pub user_index: u32,
     filled: u32,
 }
 
@@ -69,6 +69,7 @@ impl Qp {
                 });
                 self.fail(shared);
             }
+            Err(Verdict::NotReady { .. }) => shared.ports.count_out_of_buffer(self.attributes.port),
             Err(_) => {}
         }
         outcome
@@ -405,7 +406,10 @@ impl Qp {
     ) {
         let cqe = Cqe {
             kind: Kind::ResponseError,
-            qpn: self.number,
+            qpn: match (self.transport, &self.send) {
+                (Transport::Raw(_), Some(_)) => self.number.of_receive_queue(),
+                _ => self.number,
+            },
             user_index: reception.user_index,
             wqe_counter: reception.posted.index,
             syndrome: Some(syndrome),

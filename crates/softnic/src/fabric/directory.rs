@@ -1,7 +1,7 @@
 //! The fabric's directory, where devices find each other.
 //!
 //! Each device leases `v1/node-N`, which holds its socket and an empty file for each of its
-//! addresses and multicast groups.
+//! addresses and multicast groups, and one while it wants Ethernet frames.
 
 use std::{
     fs::{self, File},
@@ -33,6 +33,7 @@ const PREFIX: &str = "node-";
 pub enum Listing {
     Port(PortAddress),
     Group(Ipv6Addr),
+    Frames,
 }
 
 impl Listing {
@@ -41,6 +42,7 @@ impl Listing {
             Self::Port(PortAddress::Lid(lid)) => format!("lid-{}", lid.0),
             Self::Port(PortAddress::Gid(gid, kind)) => format!("gid-{gid}-{kind:?}"),
             Self::Group(gid) => format!("group-{gid}"),
+            Self::Frames => "frames".into(),
         }
     }
 }

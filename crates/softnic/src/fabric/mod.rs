@@ -39,6 +39,8 @@ pub enum Arrival {
 pub struct Network {
     inbox: VecDeque<Arrival>,
     loopback_bytes: usize,
+    /// Looked up at most once between two calls of [`Self::receive`].
+    frame_takers: Option<Vec<Peer>>,
     switch: Option<Switch>,
 }
 
@@ -111,9 +113,31 @@ impl Network {
 
     /// This device, and every other that has joined `group`.
     pub fn members(&mut self, group: Ipv6Addr) -> Vec<Peer> {
+        self.with_listed(Listing::Group(group))
+    }
+
+    pub fn want_frames(&self) -> io::Result<()> {
+        let switch = self.switch.as_ref();
+        switch.map_or(Ok(()), |switch| switch.directory.list(Listing::Frames))
+    }
+
+    pub fn refuse_frames(&self) {
+        if let Some(switch) = &self.switch {
+            switch.directory.unlist(Listing::Frames);
+        }
+    }
+
+    /// This device, and every other that has a flow: the fabric floods each frame.
+    pub fn frame_takers(&mut self) -> Vec<Peer> {
+        let known = self.frame_takers.take();
+        let takers = known.unwrap_or_else(|| self.with_listed(Listing::Frames));
+        self.frame_takers.insert(takers).clone()
+    }
+
+    fn with_listed(&mut self, listing: Listing) -> Vec<Peer> {
         let mut members = vec![Peer::Local];
         if let Some(switch) = &mut self.switch {
-            let nodes = switch.directory.look_up(Listing::Group(group));
+            let nodes = switch.directory.look_up(listing);
             members.extend(
                 nodes
                     .into_iter()
@@ -141,6 +165,7 @@ impl Network {
                     + match &packet.header {
                         Header::Request(request) => request.length as usize,
                         Header::Response(_) => 0,
+                        Header::Frame(_) => packet.payload.len(),
                     };
                 self.inbox.push_back(Arrival::Packet(peer, packet));
             }
@@ -157,6 +182,7 @@ impl Network {
     }
 
     pub fn receive(&mut self) {
+        self.frame_takers = None;
         if let Some(switch) = &mut self.switch {
             switch.receive(&mut self.inbox);
         }

@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     GidKind,
-    ids::{Address, Key, Lid, Psn, Qpn, Srqn},
+    ids::{Address, Inode, Key, Lid, Psn, Qpn, Srqn},
 };
 
-pub const WIRE_VERSION: u8 = 1;
+pub const WIRE_VERSION: u8 = 2;
 /// Longer messages are cut into packets of this size, a multiple of every MTU.
 pub const MAX_PAYLOAD: u32 = 64 << 10;
 const MAGIC: u8 = b'X';
@@ -169,10 +169,18 @@ pub struct Response {
     pub verdict: Verdict,
 }
 
+/// Where an Ethernet frame left. It matters only to the device that sent it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Departure {
+    pub port: u8,
+    pub context: Inode,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Header {
     Request(Request),
     Response(Response),
+    Frame(Departure),
 }
 
 #[derive(Clone, Debug, PartialEq)]

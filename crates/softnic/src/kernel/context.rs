@@ -151,6 +151,7 @@ impl Kernel {
             comp_mask: MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_CORE_CLOCK_OFFSET,
             response_length: size_of::<mlx5_ib_alloc_ucontext_resp>().min(room) as u32,
             cqe_version: 1,
+            eth_min_inline: MLX5_USER_INLINE_MODE_L2 as u8,
             cmds_supp_uhw: (MLX5_USER_CMDS_SUPP_UHW_QUERY_DEVICE
                 | MLX5_USER_CMDS_SUPP_UHW_CREATE_AH) as u8,
             clock_info_versions: 1 << MLX5_IB_CLOCK_INFO_V1,

@@ -52,7 +52,7 @@ impl Kernel {
             | (UVERBS_OBJECT_MR, UVERBS_METHOD_MR_DESTROY)
             | (
                 UVERBS_OBJECT_PD | UVERBS_OBJECT_CQ | UVERBS_OBJECT_QP | UVERBS_OBJECT_SRQ
-                | UVERBS_OBJECT_AH | UVERBS_OBJECT_MW | UVERBS_OBJECT_XRCD,
+                | UVERBS_OBJECT_AH | UVERBS_OBJECT_MW | UVERBS_OBJECT_XRCD | UVERBS_OBJECT_FLOW,
                 ..UVERBS_ATTR_UHW_IN,
             ) => Err(Errno::PROTONOSUPPORT),
             _ => Err(Errno::OPNOTSUPP),
@@ -67,6 +67,8 @@ impl Kernel {
                 IB_USER_VERBS_EX_CMD_MODIFY_CQ => self.moderate_cq(call),
                 IB_USER_VERBS_EX_CMD_CREATE_QP => self.create_qp(call, &call.request()?),
                 IB_USER_VERBS_EX_CMD_MODIFY_QP => self.modify_qp(call),
+                IB_USER_VERBS_EX_CMD_CREATE_FLOW => self.create_flow(call),
+                IB_USER_VERBS_EX_CMD_DESTROY_FLOW => self.destroy_flow(call),
                 _ => Err(Errno::OPNOTSUPP),
             };
         }
@@ -125,6 +127,7 @@ fn creates(call: &Call) -> bool {
                     | IB_USER_VERBS_CMD_CREATE_SRQ
                     | IB_USER_VERBS_CMD_CREATE_XSRQ
                     | IB_USER_VERBS_CMD_CREATE_AH
+                    | IB_USER_VERBS_EX_CMD_CREATE_FLOW
                     | IB_USER_VERBS_CMD_OPEN_XRCD)
             )
         }

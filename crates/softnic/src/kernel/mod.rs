@@ -6,6 +6,7 @@ mod context;
 mod cq;
 mod device_memory;
 mod dispatch;
+mod flow;
 mod limits;
 mod objects;
 mod qp;
@@ -16,7 +17,7 @@ mod srq;
 mod transitions;
 mod xrc;
 
-use std::{collections::BTreeMap, mem, os::fd::OwnedFd, sync::Arc};
+use std::{collections::BTreeMap, mem, os::fd::OwnedFd, path::PathBuf, sync::Arc};
 
 pub use call::Call;
 use context::Context;
@@ -50,6 +51,8 @@ pub struct Kernel {
     private_domains: u32,
     has_blueflame: bool,
     reuses_qp_numbers: bool,
+    requires_net_raw: bool,
+    sysfs: PathBuf,
 }
 
 /// Each device starts elsewhere, so that mixing up local and remote numbers does not go unnoticed.
@@ -80,6 +83,8 @@ impl Kernel {
             private_domains: 0,
             has_blueflame: !config.without_blueflame,
             reuses_qp_numbers: config.reuse_qp_numbers,
+            requires_net_raw: config.requires_net_raw,
+            sysfs: config.sysfs.clone(),
         })
     }
 
@@ -130,7 +135,20 @@ impl Kernel {
             .values()
             .for_each(|context| context.tick(&self.card.shared.clock));
         self.channels.values().for_each(|channel| channel.flush());
+        for (number, port) in self.card.shared.ports.iter_mut() {
+            if mem::replace(&mut port.shown_out_of_buffer, port.out_of_buffer) != port.out_of_buffer
+            {
+                crate::sysfs::show_out_of_buffer(&self.sysfs, number, port.out_of_buffer);
+            }
+        }
         self.card.publish();
+    }
+
+    /// Returns whether the port exists, and is an Ethernet port.
+    pub fn inject_frame(&mut self, port: u8, frame: &[u8]) -> bool {
+        let exists = self.card.inject_frame(port, frame);
+        self.publish();
+        exists
     }
 
     /// Returns whether the port exists.

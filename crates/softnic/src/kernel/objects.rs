@@ -6,7 +6,7 @@ use rustix::io::Errno;
 
 use super::{Kernel, device_memory::DeviceMemory, xrc::OpenDomain};
 use crate::{
-    card::receive::Domain,
+    card::{ethernet::steering::Table, receive::Domain},
     ids::{Cqn, Handle, Inode, Key, Numbers, Pdn, Qpn, Srqn},
     memory::Memory,
 };
@@ -23,6 +23,7 @@ pub enum Kind {
     XrcDomain,
     DeviceMemory,
     Uar,
+    Flow,
 }
 
 /// A PD's or a CQ's number is that of its handle.
@@ -37,6 +38,7 @@ pub enum Object {
     XrcDomain(OpenDomain),
     DeviceMemory(DeviceMemory),
     Uar(u32),
+    Flow(Table),
 }
 
 impl Object {
@@ -52,6 +54,7 @@ impl Object {
             Self::XrcDomain(_) => Kind::XrcDomain,
             Self::DeviceMemory(_) => Kind::DeviceMemory,
             Self::Uar(_) => Kind::Uar,
+            Self::Flow(_) => Kind::Flow,
         }
     }
 }
@@ -208,6 +211,8 @@ pub struct LiveObjects {
     pub xrc_domains: usize,
     /// Allocations of device memory.
     pub device_memories: usize,
+    /// Flow steering rules.
+    pub flows: usize,
 }
 
 impl LiveObjects {
@@ -224,6 +229,7 @@ impl LiveObjects {
             + self.address_handles
             + self.xrc_domains
             + self.device_memories
+            + self.flows
     }
 }
 
@@ -254,6 +260,7 @@ impl Kernel {
             address_handles: count(Kind::AddressHandle),
             xrc_domains: count(Kind::XrcDomain),
             device_memories: count(Kind::DeviceMemory),
+            flows: count(Kind::Flow),
         }
     }
 
@@ -301,6 +308,12 @@ impl Kernel {
             }
             Object::Region { key, .. } | Object::Window(key) => shared.keys.remove(key),
             Object::Uar(page) => drop(open.and_then(|context| context.uars.remove(&page))),
+            Object::Flow(table) => {
+                self.card.flows.remove(handle, table);
+                if self.card.flows.is_empty() {
+                    shared.network.refuse_frames();
+                }
+            }
             Object::Cq => {
                 if let Some(cq) = shared.cqs.remove(Cqn(handle.0)).filter(|_| is_open) {
                     reported.asynchronous = cq.errors.close();

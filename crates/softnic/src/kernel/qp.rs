@@ -11,6 +11,7 @@ use super::{
 use crate::{
     abi::*,
     card::{
+        ethernet::Loopback,
         events::Listener,
         qp::{Qp, Receives, Transport},
         receive::ReceiveRing,
@@ -26,6 +27,7 @@ const MODELLED_FLAGS: u32 = MLX5_QP_FLAG_SCATTER_CQE
     | MLX5_QP_FLAG_TYPE_DCT
     | MLX5_QP_FLAG_TYPE_DCI
     | MLX5_QP_FLAG_UAR_PAGE_INDEX;
+const RAW_FLAGS: u32 = MLX5_QP_FLAG_TIR_ALLOW_SELF_LB_UC | MLX5_QP_FLAG_TIR_ALLOW_SELF_LB_MC;
 
 impl Kernel {
     pub(super) fn create_plain_qp(&mut self, call: &Call) -> Result<(), Errno> {
@@ -43,7 +45,11 @@ impl Kernel {
         request: &ib_uverbs_ex_create_qp,
     ) -> Result<(), Errno> {
         let driver: mlx5_ib_create_qp = call.driver_request()?;
-        if driver.flags & !MODELLED_FLAGS != 0
+        let is_raw = u32::from(request.qp_type) == IB_UVERBS_QPT_RAW_PACKET;
+        if is_raw {
+            self.check_net_raw()?;
+        }
+        if driver.flags & !(MODELLED_FLAGS | if is_raw { RAW_FLAGS } else { 0 }) != 0
             || request.comp_mask != 0
             || request.create_flags & !IB_UVERBS_QP_CREATE_BLOCK_MULTICAST_LOOPBACK != 0
         {
@@ -54,16 +60,19 @@ impl Kernel {
             IB_UVERBS_QPT_RC => Transport::Reliable,
             IB_UVERBS_QPT_UC => Transport::Unreliable,
             IB_UVERBS_QPT_UD => Transport::Datagram,
+            IB_UVERBS_QPT_RAW_PACKET if self.ports().have_ethernet() && request.is_srq == 0 => {
+                Transport::Raw(Loopback {
+                    context: call.context,
+                    unicast: has(MLX5_QP_FLAG_TIR_ALLOW_SELF_LB_UC),
+                    multicast: has(MLX5_QP_FLAG_TIR_ALLOW_SELF_LB_MC),
+                })
+            }
             IB_UVERBS_QPT_XRC_INI => Transport::XrcInitiator,
             IB_UVERBS_QPT_XRC_TGT => return self.create_xrc_target(call, request),
             IB_UVERBS_QPT_DRIVER if has(MLX5_QP_FLAG_TYPE_DCI) => Transport::DcInitiator,
-            IB_UVERBS_QPT_DRIVER if has(MLX5_QP_FLAG_TYPE_DCT) => {
-                let key =
-                    &driver.as_bytes()[std::mem::offset_of!(mlx5_ib_create_qp, __bindgen_anon_1)..];
-                Transport::DcTarget {
-                    access_key: u64::from_bytes(key),
-                }
-            }
+            IB_UVERBS_QPT_DRIVER if has(MLX5_QP_FLAG_TYPE_DCT) => Transport::DcTarget {
+                access_key: key_or_send_ring(&driver),
+            },
             _ => return Err(Errno::OPNOTSUPP),
         };
         let is_dc_target = matches!(transport, Transport::DcTarget { .. });
@@ -105,7 +114,7 @@ impl Kernel {
             }
         } else {
             let record = doorbell_record(driver.db_addr)?;
-            let (receive_ring, send_ring) = pin_rings(&driver)?;
+            let (receive_ring, send_ring) = pin_rings(&driver, is_raw)?;
             if let (Some(ring), Receives::Nothing) = (receive_ring, &qp.receives) {
                 let stride = 1 << driver.rq_wqe_shift;
                 qp.receives = Receives::Own(ReceiveRing::new(ring, stride, record.clone()));
@@ -174,8 +183,16 @@ impl Kernel {
     }
 }
 
-/// The receive ring and the send ring, which follows it in one buffer. Either may be absent.
-fn pin_rings(driver: &mlx5_ib_create_qp) -> Result<(Option<Memory>, Option<Memory>), Errno> {
+/// One field holds a DC target's key, or the address of a raw QP's send ring.
+fn key_or_send_ring(driver: &mlx5_ib_create_qp) -> u64 {
+    u64::from_bytes(&driver.as_bytes()[std::mem::offset_of!(mlx5_ib_create_qp, __bindgen_anon_1)..])
+}
+
+/// The receive ring and the send ring, which follows it unless the QP is raw. Either may be absent.
+fn pin_rings(
+    driver: &mlx5_ib_create_qp,
+    is_raw: bool,
+) -> Result<(Option<Memory>, Option<Memory>), Errno> {
     let fits = |count: u32| count == 0 || count.is_power_of_two() && count <= limits::QUEUE_DEPTH;
     let shifts = UNIT.ilog2()..=limits::RECEIVE_WQE_BYTES.ilog2();
     if !fits(driver.sq_wqe_count)
@@ -186,6 +203,17 @@ fn pin_rings(driver: &mlx5_ib_create_qp) -> Result<(Option<Memory>, Option<Memor
     }
     let receive_bytes = (driver.rq_wqe_count as usize).wrapping_shl(driver.rq_wqe_shift);
     let send_bytes = driver.sq_wqe_count as usize * BLOCK;
+    if is_raw {
+        let pin = |address, bytes: usize| {
+            (bytes > 0)
+                .then(|| Memory::pin(address, bytes as u64, false))
+                .transpose()
+        };
+        return Ok((
+            pin(driver.buf_addr, receive_bytes)?,
+            pin(key_or_send_ring(driver), send_bytes)?,
+        ));
+    }
     if receive_bytes + send_bytes == 0 {
         return Ok((None, None));
     }

@@ -8,6 +8,7 @@ use super::{
     transitions::{self, Mask},
 };
 use crate::{
+    Link,
     abi::*,
     card::{
         keys::Access,
@@ -71,7 +72,9 @@ impl Kernel {
         }
         apply(&mut attributes, request, mask)?;
         if mask.intersects(Mask::PORT | Mask::PKEY_INDEX) {
+            let is_raw = matches!(transport, Transport::Raw(_));
             let port = self.ports().get(attributes.port);
+            let port = port.filter(|port| !is_raw || port.link == Link::Roce);
             port.and_then(|port| port.pkeys.get(usize::from(attributes.pkey_index)))
                 .ok_or(Errno::INVAL)?;
         }

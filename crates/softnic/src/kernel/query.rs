@@ -15,6 +15,10 @@ const FIRMWARE_VERSION: u64 = 16 << 32 | 35 << 16 | 1000;
 /// NAKs, windows, XRC, memory management extensions and type 2B windows.
 const CAPABILITIES: u32 =
     1 << 1 | 1 << 2 | 1 << 10 | 1 << 11 | 1 << 12 | 1 << 17 | 1 << 20 | 1 << 21 | 1 << 24;
+/// Checksum offload on raw QPs, and flow steering.
+const ETHERNET_CAPABILITIES: u32 = 1 << 26 | 1 << 29;
+/// `enum ibv_raw_packet_caps`.
+const RAW_CHECKSUMS: u32 = 1 << 2;
 const ATOMIC_WITHIN_DEVICE: u32 = 1;
 
 /// `enum ibv_odp_general_caps` and `enum ibv_odp_transport_cap_bits`.
@@ -33,6 +37,8 @@ pub fn mtu_code(bytes: u32) -> u8 {
 impl Kernel {
     pub(super) fn query_device(&self, call: &Call) -> Result<(), Errno> {
         let ports = self.ports();
+        let on_ethernet = |bits: u32| if ports.have_ethernet() { bits } else { 0 };
+        let capabilities = CAPABILITIES | on_ethernet(ETHERNET_CAPABILITIES);
         let base = ib_uverbs_query_device_resp {
             fw_ver: FIRMWARE_VERSION,
             node_guid: ports.guid().to_be(),
@@ -43,7 +49,7 @@ impl Kernel {
             vendor_part_id: PCI_DEVICE,
             max_qp: limits::QPS,
             max_qp_wr: limits::QUEUE_DEPTH,
-            device_cap_flags: CAPABILITIES,
+            device_cap_flags: capabilities,
             max_sge: limits::SEGMENTS,
             max_sge_rd: limits::SEGMENTS,
             max_cq: limits::HANDLES,
@@ -81,7 +87,8 @@ impl Kernel {
             ),
             timestamp_mask: u64::MAX >> 1,
             hca_core_clock: CLOCK_KHZ,
-            device_cap_flags_ex: CAPABILITIES.into(),
+            device_cap_flags_ex: capabilities.into(),
+            raw_packet_caps: on_ethernet(RAW_CHECKSUMS),
             max_dm_size: limits::DEVICE_MEMORY as u64,
             xrc_odp_caps: ODP_ALL,
             ..Default::default()

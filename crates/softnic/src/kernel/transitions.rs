@@ -35,6 +35,7 @@ pub fn is_allowed(transport: Transport, from: State, to: State, mask: Mask) -> b
     let rule = match transport {
         Transport::DcInitiator => dc_initiator(from, to),
         Transport::DcTarget { .. } => dc_target(from, to),
+        Transport::Raw(_) => raw(from, to),
         _ => standard(transport, from, to),
     };
     rule.is_some_and(|(required, optional)| {
@@ -90,6 +91,20 @@ fn standard(transport: Transport, from: State, to: State) -> Rule {
         (SendError, ReadyToSend) => (NONE, guard | Mask::CURRENT_STATE),
         _ => return None,
     })
+}
+
+/// The driver can neither drain a raw QP nor revive its failed send queue.
+fn raw(from: State, to: State) -> Rule {
+    use State::*;
+
+    match (from, to) {
+        (Reset, Error) => None,
+        (Reset, Init) => Some((Mask::PORT, NONE)),
+        (_, Reset | Error)
+        | (Init, Init | ReadyToReceive)
+        | (ReadyToReceive | ReadyToSend, ReadyToSend) => Some((NONE, NONE)),
+        _ => None,
+    }
 }
 
 fn dc_initiator(from: State, to: State) -> Rule {

@@ -1,6 +1,7 @@
 //! Other people's programs, unmodified, on the preloaded soft NIC.
 
 mod discovery;
+mod frames;
 mod lab;
 mod perftest;
 mod pingpong;

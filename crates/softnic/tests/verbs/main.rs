@@ -1,13 +1,16 @@
 //! The soft NIC through the stock libibverbs and libmlx5, and through hand-written ring bytes.
 
 mod errors;
+mod ethernet;
 mod events;
 mod faults;
 mod fuzz;
 mod hooks;
 mod memlock;
 mod objects;
+mod replay;
 mod retries;
 mod rig;
 mod rules;
+mod steering;
 mod transitions;

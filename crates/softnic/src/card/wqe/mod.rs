@@ -1,5 +1,6 @@
 //! Decodes work queue entries. Any bytes at all give a value or a named fault.
 
+mod ethernet;
 mod umr;
 
 use std::net::Ipv6Addr;
@@ -174,11 +175,19 @@ impl AddressVector {
     }
 }
 
+/// The checksums that the card is to fill in.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Checksums {
+    pub ip: bool,
+    pub transport: bool,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Destination {
     Connected,
     Srq(Srqn),
     Vector(AddressVector),
+    Wire(Checksums),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -217,7 +226,7 @@ impl Task {
             _ if control.units == 0 => Err("its size is zero"),
             _ if control.modifier != 0 => Err("its opcode modifier is not zero"),
             NOP => Ok(Self::Nothing),
-            UMR if transport != Transport::Datagram => {
+            UMR if !matches!(transport, Transport::Datagram | Transport::Raw(_)) => {
                 // On XRC, `ibv_post_send` leaves the SRQ segment out of a UMR, and `ibv_wr_*` may not.
                 if transport == Transport::XrcInitiator && control.units % 4 == 1 {
                     reader.take(1)?;
@@ -235,6 +244,7 @@ fn decode_message(
     reader: &mut Reader<'_>,
 ) -> Result<Message, Fault> {
     let offered = match control.opcode {
+        opcode if matches!(transport, Transport::Raw(_)) => opcode == SEND,
         SEND | SEND_IMMEDIATE => true,
         WRITE | WRITE_IMMEDIATE => transport != Transport::Datagram,
         SEND_INVALIDATE | READ | COMPARE_SWAP | FETCH_ADD => transport.is_reliable(),
@@ -243,7 +253,13 @@ fn decode_message(
     if !offered {
         return Err("its opcode is not one of this transport's");
     }
+    let mut data = Vec::new();
     let destination = match transport {
+        Transport::Raw(_) => {
+            let (checksums, header) = ethernet::decode(reader)?;
+            data.push(Data::Inline(header.into()));
+            Destination::Wire(checksums)
+        }
         Transport::Datagram | Transport::DcInitiator => {
             Destination::Vector(AddressVector::decode(reader)?)
         }
@@ -270,7 +286,6 @@ fn decode_message(
             }
         }
     };
-    let mut data = Vec::new();
     while !reader.0.is_empty() {
         let count = be32(reader.0, 0);
         if count & INLINE == 0 {
@@ -376,6 +391,11 @@ mod tests {
             Transport::Datagram,
             Transport::XrcInitiator,
             Transport::DcInitiator,
+            Transport::Raw(crate::card::ethernet::Loopback {
+                context: Default::default(),
+                unicast: false,
+                multicast: false,
+            }),
         ];
         let opcodes = [
             NOP,

@@ -50,6 +50,11 @@ impl Host {
         }
     }
 
+    pub fn sysfs(&self) -> std::path::PathBuf {
+        let path = unsafe { CStr::from_ptr((*(*self.context).device).ibdev_path.as_ptr()) };
+        path.to_str().unwrap().into()
+    }
+
     /// Steps until nothing advances.
     pub fn settle(&self) {
         while self.device.step() > 0 {}

@@ -4,6 +4,7 @@
 //! a test must not use them after that: this is what every `unsafe` block here relies on.
 #![allow(unsafe_code, clippy::undocumented_unsafe_blocks)]
 
+mod frames;
 mod host;
 mod pair;
 pub mod process;
@@ -12,6 +13,7 @@ mod ring;
 
 use std::io;
 
+pub use frames::*;
 pub use host::*;
 pub use mlx5_softnic_test_sys::*;
 pub use pair::*;
