@@ -89,22 +89,12 @@ pub struct Channel {
 }
 
 impl Options {
-    fn placed<T: transport::Transport>(&self, mut qp: QueuePairBuilder<T>) -> QueuePairBuilder<T> {
-        if let Some(port) = self.placement.port() {
-            qp = qp.port(port);
-        }
-        if let Some(gid) = self.placement.gid() {
-            qp = qp.gid_index(gid);
-        }
-        qp
-    }
-
     fn sender<T: transport::Sends>(&self, mut qp: QueuePairBuilder<T>) -> Result<QueuePair<T>> {
         if let Some(bytes) = self.max_inline {
             qp = qp.max_inline(bytes);
         }
         let qp = qp.send_depth(self.depth).max_gather(self.max_gather);
-        Ok(self.placed(qp).build()?)
+        Ok(self.placement.apply(qp).build()?)
     }
 
     fn two_way<T: transport::Receives>(
@@ -174,7 +164,7 @@ impl Channel {
                 Queues::Dc {
                     qp,
                     to: None,
-                    target: options.placed(worker.dc_target(&shared)).build()?,
+                    target: options.placement.apply(worker.dc_target(&shared)).build()?,
                     shared,
                 }
             }
@@ -218,6 +208,10 @@ impl Channel {
 
     pub fn max_inline(&self) -> usize {
         with_sender!(&self.queues, |qp| qp.max_inline())
+    }
+
+    pub fn flush(&mut self, id: u64) -> Result<()> {
+        Ok(with_sender!(&mut self.queues, |qp| qp.flush(id))?)
     }
 
     #[inline]

@@ -3,7 +3,8 @@
 use std::{env, fs};
 
 use anyhow::{Context, Result, bail};
-use mlx5_direct::{Device, ErrorKind, GidIndex, PortInfo, PortNumber, PortState};
+use mlx5_direct::transport::Transport;
+use mlx5_direct::{Device, ErrorKind, GidIndex, PortInfo, PortNumber, PortState, QueuePairBuilder};
 
 use crate::output;
 
@@ -37,6 +38,16 @@ impl Placement {
 
     pub fn gid(self) -> Option<GidIndex> {
         self.gid_index.map(GidIndex::new)
+    }
+
+    pub fn apply<T: Transport>(self, mut qp: QueuePairBuilder<T>) -> QueuePairBuilder<T> {
+        if let Some(port) = self.port() {
+            qp = qp.port(port);
+        }
+        if let Some(gid) = self.gid() {
+            qp = qp.gid_index(gid);
+        }
+        qp
     }
 }
 

@@ -8,6 +8,7 @@ mod output;
 mod pace;
 mod parse;
 mod perf;
+mod selftest;
 
 use std::process::ExitCode;
 
@@ -34,6 +35,8 @@ enum Command {
     Info,
     /// Measure latency, bandwidth and message rate between two processes
     Perf(Box<perf::Args>),
+    /// Check every operation over loopback, through the engine and through libmlx5
+    Selftest(selftest::Args),
     /// Show verified traffic of every kind between two processes
     Demo,
     /// The second process of `perf`
@@ -47,6 +50,7 @@ fn main() -> ExitCode {
     let outcome = match cli.command {
         Command::Info => info::run(device, cli.json),
         Command::Perf(args) => perf::run(&args, device, cli.json),
+        Command::Selftest(args) => selftest::run(&args, device, cli.json),
         Command::Demo => demo::run(device, cli.json),
         Command::Peer(args) => return perf::run_as_peer(&args, device),
     };

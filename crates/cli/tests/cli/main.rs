@@ -1,0 +1,9 @@
+//! Runs the built command as a user would, on the soft NIC and over loopback.
+
+mod bad_input;
+mod harness;
+mod info;
+mod peers;
+mod perf;
+mod plot;
+mod selftest;
