@@ -12,7 +12,7 @@ fn main() {
         .allowlist_function("mlx5dv_(create_qp|init_obj|qp_ex_from_ibv_qp_ex|set_ctrl_seg)")
         .allowlist_function("mlx5dv_wr_(raw_wqe|set_dc_addr)")
         .allowlist_type("ibv_.*|mlx5dv_.*")
-        .allowlist_var("IBV_.*|MLX5_OPCODE_.*|MLX5_WQE_CTRL_.*")
+        .allowlist_var("IBV_.*|MLX5_OPCODE_.*|MLX5_WQE_CTRL_.*|MLX5_EXTENDED_UD_AV")
         .prepend_enum_name(false)
         .derive_default(true)
         .derive_debug(false)

@@ -86,6 +86,13 @@ impl SendRing {
         usize::from(unsafe { *self.block(counter).cast::<u8>().add(wqe::SIZE_OFFSET) })
     }
 
+    /// The address vector of the WQE at `counter`, which has one.
+    pub fn vector_at(&self, counter: u64) -> [Segment; 3] {
+        // SAFETY: a block of the ring.
+        let [_control, vector @ ..] = unsafe { self.block(counter).cast::<[Segment; 4]>().read() };
+        vector
+    }
+
     /// Rings for the WQE at `counter`, copying it through BlueFlame where that is allowed.
     ///
     /// # Safety

@@ -9,6 +9,7 @@ use super::core::{Doorbell, Posting, SendQueue};
 use super::op::Op;
 use super::transport::{Addressee, Carries, Reaches, Sends};
 use super::{Batch, Payload, QueuePair, Request, SafePayload};
+use crate::verbs::QpKind;
 use crate::work::{Data, PostError};
 
 impl<O: Op, P: Payload, D: Addressee> Request<O, P, D> {
@@ -83,8 +84,14 @@ impl<T: Sends> QueuePair<T> {
     /// Posts a marker whose completion, with `id`, tells that all earlier requests have finished.
     #[inline]
     pub fn flush(&mut self, id: u64) -> Result<(), PostError> {
+        let queue: &SendQueue = &self.core.send;
         // SAFETY: `self` keeps the queue pair alive.
-        unsafe { self.core.send.flush(id) }
+        unsafe {
+            match T::KIND {
+                QpKind::DcInitiator => queue.flush(id, queue.latest_target()),
+                _ => queue.flush(id, ()),
+            }
+        }
     }
 
     /// Starts a batch: requests that share one doorbell.

@@ -137,7 +137,10 @@ impl<T: Sends> QueuePair<T> {
         };
         let queue: &SendQueue = &self.core.send;
         Ok(Trigger {
-            armed: queue.arm(longest_head)?,
+            armed: match T::KIND {
+                QpKind::DcInitiator => queue.arm(longest_head, queue.latest_target())?,
+                _ => queue.arm(longest_head, ())?,
+            },
             queue,
             owner: PhantomData,
         })
@@ -172,8 +175,9 @@ pub struct Trigger<'a, T: Sends> {
 impl<T: Sends> Trigger<'_, T> {
     /// Posts `request` as it stands now, and rings its doorbell.
     ///
-    /// With BlueFlame it cannot find a queue full. Without, and on the fallback, it is an ordinary
-    /// post, which the completion queue may have no room for.
+    /// With BlueFlame it cannot find a queue full. Without, on the fallback, and straight after a
+    /// deferred batch or a change to a window, it is an ordinary post, which the completion queue
+    /// may have no room for.
     #[inline(always)]
     pub fn fire<'r, O: Message, const N: usize, D: KeptAddressee>(
         self,

@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::rc::Rc;
 use std::{ptr, slice};
 
-use crate::object::Object;
+use crate::object::{Object, check};
 use crate::sys::*;
 
 /// A context with a protection domain, and a thread domain that all its queue pairs share.
@@ -164,6 +164,19 @@ impl CompletionQueue {
 
 /// The way to a port.
 pub struct AddressHandle(pub(crate) Rc<Object<ibv_ah>>);
+
+impl AddressHandle {
+    pub(crate) fn vector(&self) -> mlx5_wqe_av {
+        let mut layout = mlx5dv_ah::default();
+        let mut objects = mlx5dv_obj::default();
+        (objects.ah.in_, objects.ah.out) = (self.0.raw, &raw mut layout);
+        // SAFETY: the layout points into the live handle.
+        unsafe {
+            check(mlx5dv_init_obj(&mut objects, MLX5DV_OBJ_AH.into()));
+            *layout.av
+        }
+    }
+}
 
 /// An XRC domain.
 pub struct XrcDomain(pub(crate) Rc<Object<ibv_xrcd>>);

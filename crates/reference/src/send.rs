@@ -21,7 +21,7 @@ pub enum Action<'a> {
         expected: u64,
         new: u64,
     },
-    /// Verbs has none: it is a raw WQE, whose one segment `mlx5dv_set_ctrl_seg` writes.
+    /// Verbs has none: it is a raw WQE, from `mlx5dv_set_ctrl_seg` and on DC the address handle.
     Nop,
     /// With `IBV_ACCESS_*` flags. A bind is alone in its call.
     Bind {
@@ -161,7 +161,7 @@ impl Send<'_> {
                 Action::CompareSwap { expected, new } => {
                     ibv_wr_atomic_cmp_swp(qp, key, address, expected, new);
                 }
-                Action::Nop => return self.build_nop(qp),
+                Action::Nop => return self.build_nop(qp, target),
                 Action::Bind { window, .. } => {
                     let binding = self.binding();
                     return ibv_wr_bind_mw(qp, window.object.raw, next_key(window), &binding);
@@ -192,7 +192,7 @@ impl Send<'_> {
 
     /// # Safety
     /// As for [`build`](Self::build).
-    unsafe fn build_nop(&self, qp: *mut ibv_qp_ex) {
+    unsafe fn build_nop(&self, qp: *mut ibv_qp_ex, target: Target<'_>) {
         let bits = [
             (IBV_SEND_SIGNALED, MLX5_WQE_CTRL_CQ_UPDATE),
             (IBV_SEND_SOLICITED, MLX5_WQE_CTRL_SOLICITED),
@@ -200,12 +200,20 @@ impl Send<'_> {
         ];
         let wanted = bits.iter().filter(|(flag, _)| self.flags & flag != 0);
         let flags: u32 = wanted.map(|(_, bit)| bit).sum();
-        let mut segment = [0u64; 2];
-        let (control, nop) = (segment.as_mut_ptr().cast(), MLX5_OPCODE_NOP as u8);
-        // SAFETY: a control segment is 16 bytes, and the caller vouches for the rest.
+        let mut wqe = [0u64; 8];
+        let (control, nop) = (wqe.as_mut_ptr(), MLX5_OPCODE_NOP as u8);
+        // SAFETY: a control segment and a vector are 64 bytes, and the caller vouches for the rest.
         unsafe {
-            let number = (*qp).qp_base.qp_num;
-            mlx5dv_set_ctrl_seg(control, 0, nop, 0, number, flags as u8, 1, 0, 0);
+            let mut segments = 1;
+            if let Target::Dc(handle, peer, key) = target {
+                let mut vector = handle.vector();
+                vector.key.dc_key = key.to_be();
+                vector.dqp_dct = (peer | MLX5_EXTENDED_UD_AV).to_be();
+                control.add(2).cast::<mlx5_wqe_av>().write(vector);
+                segments = 4;
+            }
+            let (control, number) = (control.cast(), (*qp).qp_base.qp_num);
+            mlx5dv_set_ctrl_seg(control, 0, nop, 0, number, flags as u8, segments, 0, 0);
             mlx5dv_wr_raw_wqe(mlx5dv_qp_ex_from_ibv_qp_ex(qp), control.cast());
         }
     }

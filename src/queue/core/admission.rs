@@ -72,6 +72,7 @@ impl SendQueue {
         self.lease_end.set(lease_end.max(end));
         self.ledger.producer.set(end);
         self.ledger.wide_until.set(end);
+        self.last_wide.set(before - 1);
     }
 
     /// Makes sure that the next two posts find room, if the second is one block.

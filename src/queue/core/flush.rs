@@ -4,25 +4,53 @@ use std::marker::PhantomData;
 
 use super::ledger::Finisher;
 use super::send::Backend;
-use super::{Doorbell, Posting, SendQueue};
+use super::{Aim, Doorbell, Posting, SendQueue};
+use crate::fallback;
 use crate::memory::RawHeld;
+use crate::mlx5::wqe::{self, Credential, Segment};
 use crate::queue::op;
-use crate::work::{Flags, NoData, Opcode, Operation, PostError, RemoteAddress, Work};
+use crate::work::{
+    DcKey, Flags, NoData, Opcode, Operation, PostError, QpNumber, RemoteAddress, Work,
+};
+
+/// The address vector for a NOP on a DC initiator. UCX, the only known user of one, gives it that.
+#[derive(Clone, Copy)]
+pub struct LatestTarget([Segment; 3]);
+
+impl Aim for LatestTarget {
+    const SEGMENTS: usize = 3;
+
+    fn segments(&self) -> impl AsRef<[Segment]> {
+        self.0
+    }
+
+    fn for_verbs(&self) -> fallback::Aim<'_> {
+        fallback::Aim::Connected
+    }
+}
 
 impl SendQueue {
+    /// Of a DC initiator, whose every WQE has a vector. It is blank before the first request.
+    pub fn latest_target(&self) -> LatestTarget {
+        LatestTarget(match &self.backend {
+            Backend::Direct(ring) if self.producer() > 0 => ring.vector_at(self.latest()),
+            _ => wqe::address_vector(&[0; 48], QpNumber::new(0), Credential::Dc(DcKey::new(0))),
+        })
+    }
+
     /// Posts a marker that completes after every earlier request.
     ///
     /// # Safety
     /// The queue pair is live.
-    pub unsafe fn flush(&self, id: u64) -> Result<(), PostError> {
+    pub unsafe fn flush(&self, id: u64, aim: impl Aim) -> Result<(), PostError> {
         let posting = Posting {
             op: PhantomData::<op::Nop>,
             work: Work {
                 id,
-                flags: Flags::SIGNALED,
+                flags: Flags::SIGNALED | Flags::FENCE,
                 ..Work::new(Opcode::Nop, RemoteAddress::NONE)
             },
-            aim: (),
+            aim,
             data: NoData,
             held: RawHeld::NOTHING,
             operation: Operation::Flush,

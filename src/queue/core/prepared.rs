@@ -154,21 +154,28 @@ impl SendQueue {
 
     /// Reserves the next slot for any template with up to `head` segments before its payload.
     /// Gives `None` where a template would not go through BlueFlame, and so gains nothing.
+    /// `aim` is for the NOP that holds the slot.
     #[inline]
-    pub fn arm(&self, head: usize) -> Result<Option<Armed<'_>>, PostError> {
+    pub fn arm<A: Aim>(&self, head: usize, aim: A) -> Result<Option<Armed<'_>>, PostError> {
+        // The two fences are values of one field, so the small one cannot be ORed into a template.
+        let is_plain = self.deferred.get().is_none() && !self.needs_small_fence.get();
         let ring = match &self.backend {
-            Backend::Direct(ring) if ring.has_blueflame() && self.deferred.get().is_none() => ring,
+            Backend::Direct(ring) if ring.has_blueflame() && is_plain => ring,
             _ => return self.room_after(1).map(|_| None),
         };
         let widest = head + Size::inline(self.limits.inline_bytes as usize).segments;
         self.room_after(wqe::blocks(widest) as u64)?;
         let (flags, counter) = (self.claim(1, Flags::empty())?, self.producer());
-        ring.writer(counter).control(Control {
+        let mut writer = ring.writer(counter);
+        writer.control(Control {
             opcode: wqe::opcode(Opcode::Nop),
-            segments: 1,
+            segments: 1 + A::SEGMENTS,
             flags,
             immediate: 0,
         });
+        for &segment in aim.segments().as_ref() {
+            writer.put(segment);
+        }
         self.push(SendRecord {
             id: 0,
             kind: RecordKind::IDLE,
@@ -185,10 +192,8 @@ impl SendQueue {
     #[inline]
     pub fn disarm(&self, armed: &Armed<'_>) {
         self.ledger.producer.set(armed.shot.counter());
-        // The signal or the fence that it was to carry falls to the next request.
+        // The signal that it was to carry falls to the next request.
         if !armed.flags.is_empty() {
-            self.needs_small_fence
-                .set(armed.flags.contains(Flags::SMALL_FENCE));
             self.refund_lease();
         }
     }

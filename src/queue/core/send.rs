@@ -42,7 +42,7 @@ pub struct SendQueue {
     pub(super) limits: Limits,
     has_atomics: bool,
     /// Where the latest request of more than one block begins.
-    last_wide: Cell<u64>,
+    pub(super) last_wide: Cell<u64>,
     /// Where the leased credits run out, counted in blocks.
     pub(super) lease_end: Cell<u64>,
     /// Leased credits that wide requests stepped over. It wraps.
@@ -326,6 +326,15 @@ impl SendQueue {
         }
     }
 
+    /// Where the latest request begins. There has been one.
+    #[inline(always)]
+    pub(super) fn latest(&self) -> u64 {
+        match self.ledger.wide_until.get() == self.producer() {
+            true => self.last_wide.get(),
+            false => self.producer() - 1,
+        }
+    }
+
     /// Rings for the requests from `start`, if there are any.
     ///
     /// # Safety
@@ -335,10 +344,7 @@ impl SendQueue {
         let producer = self.producer();
         match &self.backend {
             Backend::Direct(ring) if start != producer => {
-                let last = match self.ledger.wide_until.get() == producer {
-                    true => self.last_wide.get(),
-                    false => producer - 1,
-                };
+                let last = self.latest();
                 if self.ledger.held_until.get() > start {
                     ring.signal(last);
                 }

@@ -127,7 +127,7 @@ impl Names {
         rename(&mut wqe[4..7], |number| self.qp(number));
         wqe[FLAGS] &= !COMPLETION_BIT;
         match opcode {
-            NOP => return,
+            NOP if transport != Transport::Dc => return,
             UMR => return self.window_change(wqe),
             SEND_INVALIDATE => rename(&mut wqe[12..16], |key| self.window_key(key)),
             _ => {}

@@ -126,6 +126,84 @@ macro_rules! with_source {
     }};
 }
 
+fn with_flags<O, P, D>(mut typed: Typed<O, P, D>, request: &Request) -> Typed<O, P, D> {
+    if request.signaled {
+        typed = typed.signaled();
+    }
+    if request.solicited {
+        typed = typed.solicited();
+    }
+    if request.fence {
+        typed = typed.fence();
+    }
+    typed
+}
+
+fn with_immediate<O: op::Message, P>(typed: Typed<O, P>, request: &Request) -> Typed<O, P> {
+    match request.op {
+        Op::Send | Op::Write => typed,
+        _ => typed.immediate(request.operands[0] as u32),
+    }
+}
+
+/// Prepares the request of `$posting` as `$make` says, and fires it. Half are prepared with another
+/// payload and id, and patched, as `$patch` does with the rest.
+macro_rules! fire {
+    ($posting:ident, |$payload:ident, $wrong:ident| $make:expr, |$prepared:ident| $patch:expr) => {
+        fire!($posting, |$payload, $wrong| $make, |$prepared| $patch, 0 12 13 44 45 220)
+    };
+    ($posting:ident, |$payload:ident, $wrong:ident| $make:expr, |$prepared:ident| $patch:expr, $($len:literal)*) => {{
+        const _: () = assert!(matches!(super::shape::PREPARED_LENGTHS, [$($len),*]));
+        let (request, Poster::Alone(qp)) = ($posting.request, &mut $posting.poster) else {
+            unreachable!("a batch fires nothing");
+        };
+        let (bytes, $wrong) = ($posting.memory.bytes(request.pieces[0]), request.id % 2 == 0);
+        match bytes.len() {
+            $($len => {
+                let $payload: &[u8; $len] = if $wrong { &[0xee; $len] } else { bytes.try_into().unwrap() };
+                let typed = with_immediate($make, request).id(request.id + u64::from($wrong));
+                let mut $prepared = with_flags(typed.to($posting.to), request).prepare();
+                if $wrong {
+                    $prepared.payload_mut().copy_from_slice(bytes);
+                    $prepared.set_id(request.id);
+                    $patch;
+                }
+                match request.form {
+                    Form::Fired(_) => qp.fire(&$prepared).unwrap(),
+                    _ => qp.trigger().unwrap().fire(&$prepared).unwrap(),
+                }
+            })*
+            len => unreachable!("nothing is prepared with {len} bytes"),
+        }
+    }};
+}
+
+macro_rules! fire_send {
+    ($posting:ident) => {
+        fire!(
+            $posting,
+            |payload, wrong| Typed::send(payload),
+            |prepared| {}
+        )
+    };
+}
+
+macro_rules! fire_message {
+    ($posting:ident) => {
+        if $posting.request.op.is_send() {
+            fire_send!($posting)
+        } else {
+            let remote = $posting.memory.remote($posting.request.remote);
+            let elsewhere = RemoteAddress::new(Address::new(u64::MAX), RemoteKey::new(u32::MAX));
+            fire!(
+                $posting,
+                |payload, wrong| Typed::write(payload, if wrong { elsewhere } else { remote }),
+                |prepared| prepared.set_remote(remote)
+            )
+        }
+    };
+}
+
 enum Poster<'a, 'b, T: Sends> {
     Alone(&'a mut QueuePair<T>),
     Batch(&'a mut Batch<'b, T>),
@@ -144,16 +222,7 @@ impl<T: Sends + Reaches<D>, D: Addressee> Posting<'_, '_, T, D> {
     where
         T: Carries<O>,
     {
-        let mut typed = typed.to(self.to).id(self.request.id);
-        if self.request.signaled {
-            typed = typed.signaled();
-        }
-        if self.request.solicited {
-            typed = typed.solicited();
-        }
-        if self.request.fence {
-            typed = typed.fence();
-        }
+        let typed = with_flags(typed.to(self.to).id(self.request.id), self.request);
         // SAFETY: the pieces are the round's own, and the device checks the faulty ones.
         let posted = unsafe {
             match &mut self.poster {
@@ -164,22 +233,13 @@ impl<T: Sends + Reaches<D>, D: Addressee> Posting<'_, '_, T, D> {
         posted.unwrap();
     }
 
-    fn message<O: op::Message, P: Payload<Error: Debug>>(&mut self, typed: Typed<O, P>)
-    where
-        T: Carries<O>,
-    {
-        self.post(match self.request.op {
-            Op::Send | Op::Write => typed,
-            _ => typed.immediate(self.request.operands[0] as u32),
-        });
-    }
-
     fn send(&mut self)
     where
         T: Carries<op::Send>,
     {
-        with_source!(self.memory, self.request, |payload| self
-            .message(Typed::send(payload)));
+        with_source!(self.memory, self.request, |payload| {
+            self.post(with_immediate(Typed::send(payload), self.request))
+        });
     }
 
     fn write(&mut self)
@@ -187,8 +247,9 @@ impl<T: Sends + Reaches<D>, D: Addressee> Posting<'_, '_, T, D> {
         T: Carries<op::Write>,
     {
         let remote = self.memory.remote(self.request.remote);
-        with_source!(self.memory, self.request, |payload| self
-            .message(Typed::write(payload, remote)));
+        with_source!(self.memory, self.request, |payload| {
+            self.post(with_immediate(Typed::write(payload, remote), self.request))
+        });
     }
 
     fn reliably(&mut self)
@@ -252,26 +313,29 @@ pub trait Lane: Sends + Sized {
 }
 
 macro_rules! lanes {
-    ($($transport:ty, $to:ty, |$posting:ident| $dispatch:expr;)*) => {$(
+    ($($transport:ty, $to:ty, $fire:ident, |$posting:ident| $dispatch:expr;)*) => {$(
         impl Lane for $transport {
             type To<'a> = $to;
 
             fn dispatch($posting: &mut Posting<'_, '_, Self, Self::To<'_>>) {
-                $dispatch
+                match $posting.request.form.is_prepared() {
+                    true => $fire!($posting),
+                    false => $dispatch,
+                }
             }
         }
     )*};
 }
 
 lanes! {
-    Reliable, (), |posting| posting.paired_or(Posting::reliably);
-    Unreliable, (), |posting| posting.paired_or(|posting| match posting.request.op.is_send() {
+    Reliable, (), fire_message, |posting| posting.paired_or(Posting::reliably);
+    Unreliable, (), fire_message, |posting| posting.paired_or(|posting| match posting.request.op.is_send() {
         true => posting.send(),
         false => posting.write(),
     });
-    Datagram, &'a Destination, |posting| posting.send();
-    Xrc, SrqNumber, |posting| posting.reliably();
-    Dc, &'a Destination<Dc>, |posting| posting.reliably();
+    Datagram, &'a Destination, fire_send, |posting| posting.send();
+    Xrc, SrqNumber, fire_message, |posting| posting.reliably();
+    Dc, &'a Destination<Dc>, fire_message, |posting| posting.reliably();
 }
 
 pub fn post_group<T: Lane>(
@@ -292,6 +356,9 @@ pub fn post_group<T: Lane>(
             request,
         });
     };
+    if group.drops_a_trigger {
+        drop(qp.trigger().unwrap());
+    }
     let alone = usize::from(group.ringing != Ringing::Batch);
     let (batched, last) = group.requests.split_at(group.requests.len() - alone);
     if !batched.is_empty() {

@@ -175,7 +175,9 @@ impl Generator {
 
     fn is_possible(&self, op: Op) -> bool {
         match op {
-            Op::Nop | Op::Flush => !self.after_window,
+            Op::Nop => !self.after_window,
+            // On DC it goes where the request before it went.
+            Op::Flush => self.blocks > 0,
             _ => self.window_for(op).is_some(),
         }
     }
@@ -199,20 +201,23 @@ impl Generator {
         self.blocks += shape.blocks();
         self.posted.push(shape);
         self.after_window = shape.op.changes_a_window();
-        let ringing = match alone || shape.op.is_a_call() {
-            true => Ringing::Alone,
-            false => Ringing::Batch,
-        };
+        // A change to a window rings for a deferred batch first, and so never ends one.
+        let joins = !alone && !shape.op.changes_a_window() && self.rng.u8(..8) > 0;
         match round.groups.last_mut() {
-            Some(open)
-                if [open.ringing, ringing] == [Ringing::Batch; 2] && self.rng.u8(..8) > 0 =>
-            {
+            Some(open) if joins && open.ringing == Ringing::Batch => {
                 open.requests.push(request);
+                if !shape.fits_a_batch() {
+                    open.ringing = Ringing::Deferred;
+                }
             }
             _ => round.groups.push(Group {
-                ringing,
+                ringing: match alone || !shape.fits_a_batch() {
+                    true => Ringing::Alone,
+                    false => Ringing::Batch,
+                },
                 requests: vec![request],
                 through_builder: self.rng.bool(),
+                drops_a_trigger: self.rng.u8(..8) == 0,
             }),
         }
     }
@@ -252,7 +257,7 @@ impl Generator {
             access: Access::from_bits_retain(self.rng.u32(..8) << 1),
             signaled: op.is_a_call() || has_flags && self.rng.u8(..3) == 0,
             solicited: has_flags && self.rng.u8(..4) == 0,
-            fence: has_flags && self.rng.u8(..4) == 0,
+            fence: op == Op::Flush || has_flags && self.rng.u8(..4) == 0,
         }
     }
 
@@ -265,7 +270,7 @@ impl Generator {
         };
         let mut lengths = match shape.form {
             Form::Unit => return vec![],
-            Form::Array(len) => return vec![len],
+            Form::Array(len) | Form::Fired(len) | Form::Triggered(len) => return vec![len],
             Form::Word => return vec![8],
             Form::Bytes => return vec![inline],
             Form::Parts => {

@@ -19,8 +19,9 @@
 //! lacks, most of a key context. Its ring is zeroed between rounds, so the engine must write zeros.
 //!
 //! # Where libmlx5 is no guide
-//! - It has no NOP. The reference posts a raw control segment, which would lose the fence that
-//!   follows a window change, so no NOP comes straight after one.
+//! - It has no NOP. The reference posts a raw WQE, which would lose the fence that follows a window
+//!   change, so no NOP comes straight after one. A flush is a NOP as UCX writes it: fenced, and on
+//!   DC with an address vector.
 //! - `mlx5_post_srq_recv` writes an empty piece with a count of zero, which means 2 GiB. The
 //!   reference drops such pieces first.
 

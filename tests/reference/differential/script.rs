@@ -128,6 +128,10 @@ pub enum Form {
     Unit,
     /// `&[u8; N]`.
     Array(usize),
+    /// A prepared array, through `QueuePair::fire`.
+    Fired(usize),
+    /// A prepared array, through a trigger.
+    Triggered(usize),
     /// `write_word`.
     Word,
     /// `&[u8]`.
@@ -144,10 +148,11 @@ pub enum Form {
 
 impl Form {
     pub fn is_inline(self) -> bool {
-        matches!(
-            self,
-            Self::Array(_) | Self::Word | Self::Bytes | Self::Parts
-        )
+        (Self::Array(0)..=Self::Parts).contains(&self)
+    }
+
+    pub fn is_prepared(self) -> bool {
+        matches!(self, Self::Fired(_) | Self::Triggered(_))
     }
 
     /// Whether the engine owns it, and so owes a completion.
@@ -206,6 +211,8 @@ pub struct Group {
     pub requests: Vec<Request>,
     /// Whether the reference takes `ibv_wr_*` where it has the choice.
     pub through_builder: bool,
+    /// Whether the engine first takes a trigger and drops it, which must leave no trace.
+    pub drops_a_trigger: bool,
 }
 
 #[derive(Clone, Debug)]

@@ -4,6 +4,7 @@ use super::script::{Form, MAX_GATHER, MAX_INLINE, Op, Transport};
 
 /// On both sides of the first segment and block boundaries, and one of several blocks.
 pub const ARRAY_LENGTHS: [usize; 9] = [0, 3, 8, 12, 13, 28, 29, 45, 220];
+pub const PREPARED_LENGTHS: [usize; 6] = [0, 12, 13, 44, 45, 220];
 const LONGEST_LIST: usize = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -18,6 +19,11 @@ pub struct Shape {
 impl Shape {
     pub fn blocks(self) -> usize {
         self.segments.div_ceil(4)
+    }
+
+    /// Whether the engine can post it without ringing.
+    pub fn fits_a_batch(self) -> bool {
+        !self.op.is_a_call() && !self.form.is_prepared()
     }
 }
 
@@ -37,7 +43,7 @@ pub fn cases(shapes: &[Shape]) -> Vec<Case> {
     for &shape in shapes {
         for from_end in 1..=shape.blocks() {
             for alone in [true, false] {
-                if alone || !shape.op.is_a_call() {
+                if alone || shape.fits_a_batch() {
                     cases.push(Case {
                         shape,
                         from_end,
@@ -109,6 +115,14 @@ fn forms(transport: Transport, op: Op) -> Vec<(Form, std::ops::RangeInclusive<us
                 let segments = inline_segments(len);
                 forms.push((Form::Array(len), segments..=segments));
             }
+            for len in PREPARED_LENGTHS
+                .into_iter()
+                .filter(|_| op != Op::SendInvalidate)
+            {
+                let segments = inline_segments(len);
+                forms.push((Form::Fired(len), segments..=segments));
+                forms.push((Form::Triggered(len), segments..=segments));
+            }
             if op == Op::Write && matches!(transport, Transport::Rc | Transport::Uc) {
                 forms.push((Form::Word, 1..=1));
             }
@@ -128,6 +142,7 @@ pub fn route_segments(transport: Transport) -> usize {
 
 fn overhead(transport: Transport, op: Op) -> usize {
     match op {
+        Op::Flush if transport == Transport::Dc => 4,
         Op::Nop | Op::Flush => 1,
         Op::BindType1 | Op::BindType2 => 12,
         Op::InvalidateType1 | Op::InvalidateType2 => 8,
