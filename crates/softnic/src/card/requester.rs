@@ -272,7 +272,7 @@ impl Qp {
         // XRC and DC may go to another process with each WQE, and only one socket keeps order.
         self.transport == Transport::Reliable
             && !send.setbacks.probing
-            && !(work.control.fenced && work.sent == 0)
+            && !(work.control.fence_mode != 0 && work.sent == 0)
             && send.flight.packets < WINDOW_PACKETS
             && send.flight.bytes < WINDOW_BYTES
             && !(work.fetches() && send.flight.reads >= self.attributes.max_reads_out.max(1).into())

@@ -8,6 +8,9 @@ use crate::{
     ids::{Handle, Inode},
 };
 
+/// Recent libibverbs tries this method first. Older kernel headers do not name it.
+const METHOD_REG_MR: u32 = UVERBS_METHOD_REG_DMABUF_MR + 1;
+
 impl Kernel {
     /// Runs a command, and returns the completion channel that it made, if any.
     pub fn ioctl(&mut self, call: &Call) -> Result<Option<Inode>, Errno> {
@@ -49,7 +52,7 @@ impl Kernel {
             (UVERBS_OBJECT_MR, UVERBS_METHOD_ADVISE_MR) => self.advise(call),
             // This answer makes libibverbs repeat the call in its `write` form.
             (UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_PORT)
-            | (UVERBS_OBJECT_MR, UVERBS_METHOD_MR_DESTROY)
+            | (UVERBS_OBJECT_MR, UVERBS_METHOD_MR_DESTROY | METHOD_REG_MR)
             | (
                 UVERBS_OBJECT_PD | UVERBS_OBJECT_CQ | UVERBS_OBJECT_QP | UVERBS_OBJECT_SRQ
                 | UVERBS_OBJECT_AH | UVERBS_OBJECT_MW | UVERBS_OBJECT_XRCD | UVERBS_OBJECT_FLOW,

@@ -14,7 +14,7 @@ fn exchange(lab: &Lab, program: &str, options: &str) -> [String; 2] {
     outputs
 }
 
-fn on_both_links(program: &str, options: &str) {
+pub fn on_both_links(program: &str, options: &str) {
     for link in LINKS {
         exchange(&Lab::new(link), program, options);
     }

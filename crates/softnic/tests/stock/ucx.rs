@@ -2,11 +2,19 @@
 
 use std::{env, path::PathBuf};
 
-use crate::lab::{LINKS, Lab, run_pair};
+use crate::{
+    lab::{LINKS, Lab, run_pair},
+    pingpong::on_both_links,
+};
+
+fn installed(program: &str) -> PathBuf {
+    let prefix = env::var_os("MLX5_DIRECT_UCX").expect("MLX5_DIRECT_UCX names UCX's prefix");
+    let prefix = std::path::absolute(prefix).unwrap();
+    prefix.join("bin").join(program)
+}
 
 fn measure(options: &str) {
-    let prefix = env::var_os("MLX5_DIRECT_UCX").expect("MLX5_DIRECT_UCX names UCX's prefix");
-    let program = PathBuf::from(prefix).join("bin/ucx_perftest");
+    let program = installed("ucx_perftest");
     for link in LINKS {
         let lab = Lab::new(link);
         let [server, client] = run_pair(|| {
@@ -39,4 +47,20 @@ fn puts() {
 #[ignore = "needs UCX: set MLX5_DIRECT_UCX to its prefix"]
 fn tagged_rendezvous() {
     measure("-t tag_bw -s 100000");
+}
+
+/// conda-forge's UCX brings the newest rdma-core with it.
+#[test]
+#[ignore = "needs UCX: set MLX5_DIRECT_UCX to its prefix"]
+fn the_rdma_core_that_comes_with_it() {
+    for (transport, options) in [
+        ("rc", "-N -e"),
+        ("rc", "-t"),
+        ("rc", "-j"),
+        ("ud", ""),
+        ("srq", "-q 3"),
+    ] {
+        let program = installed(&format!("ibv_{transport}_pingpong"));
+        on_both_links(program.to_str().unwrap(), options);
+    }
 }

@@ -128,6 +128,7 @@ fn a_malformed_wqe_fails_and_is_shown() {
         (7, 5, "its size reaches past the doorbell record"),
         (3, 0x77, "its opcode is not one of this transport's"),
         (0, 1, "its opcode modifier is not zero"),
+        (11, 0xa8, "its fence mode is not defined"),
         (32, 0xff, "its size is too small"),
     ];
     for (offset, value, expected) in cases {

@@ -33,6 +33,8 @@ const UMR: u8 = 0x25;
 
 const INLINE: u32 = 1 << 31;
 const END_OF_LIST: Key = Key(0x100);
+/// The modes are numbered, not flags: none, small, fence, strong order, small and fence.
+const LAST_FENCE_MODE: u8 = 4;
 
 /// What is wrong with a WQE.
 pub type Fault = &'static str;
@@ -45,7 +47,7 @@ pub struct Control {
     pub opcode: u8,
     pub qpn: Qpn,
     pub units: usize,
-    pub fenced: bool,
+    pub fence_mode: u8,
     pub signalled: bool,
     pub solicited: bool,
     pub immediate: [u8; 4],
@@ -60,7 +62,7 @@ impl Control {
             opcode: unit[3],
             qpn: Qpn(be32(unit, 4) >> 8),
             units: usize::from(unit[7] & 0x3f),
-            fenced: flags & 0xe0 != 0,
+            fence_mode: flags >> 5,
             signalled: flags & 0x08 != 0,
             solicited: flags & 0x02 != 0,
             immediate: field(unit, 12),
@@ -225,6 +227,7 @@ impl Task {
         match control.opcode {
             _ if control.units == 0 => Err("its size is zero"),
             _ if control.modifier != 0 => Err("its opcode modifier is not zero"),
+            _ if control.fence_mode > LAST_FENCE_MODE => Err("its fence mode is not defined"),
             NOP => Ok(Self::Nothing),
             UMR if !matches!(transport, Transport::Datagram | Transport::Raw(_)) => {
                 // On XRC, `ibv_post_send` leaves the SRQ segment out of a UMR, and `ibv_wr_*` may not.
