@@ -15,6 +15,7 @@ mod handle;
 mod limits;
 mod memlock;
 mod misfit;
+mod opened_qp;
 mod port;
 mod qp;
 mod registration;

@@ -7,7 +7,9 @@ use std::time::Duration;
 use super::context::Context;
 use super::handle::{Handle, check};
 use super::memlock::pinning_error;
-use super::{Cq, QpAttributes, QpState, Srq, ThreadDomain, XrcDomain, misfit, transition};
+use super::{
+    Cq, QpAttributes, QpState, Srq, ThreadDomain, XrcDomain, misfit, opened_qp, transition,
+};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys;
 use crate::work::{DcKey, Gid, Lid, QpNumber};
@@ -81,6 +83,8 @@ pub struct Qp {
     handle: Handle<sys::ibv_qp, Parents>,
     context: Arc<Context>,
     kind: QpKind,
+    /// libmlx5 opened it, and would crash in destroying or resetting it.
+    opened_by_mlx5: bool,
     groups: Vec<(Gid, Lid)>,
 }
 
@@ -137,13 +141,18 @@ impl Qp {
             qp_type: kind.verbs_type(),
             ..Default::default()
         };
+        let opened_by_mlx5 = number.is_some() && context.info.is_mlx5;
+        let destroy = match opened_by_mlx5 {
+            true => opened_qp::close,
+            false => sys::ibv_destroy_qp,
+        };
         // SAFETY: the handle keeps the domain alive.
         let handle = unsafe {
             let qp = match number {
                 None => sys::ibv_create_qp_ex(context.as_ptr(), &mut fresh),
                 Some(_) => sys::ibv_open_qp(context.as_ptr(), &mut existing),
             };
-            Handle::new(qp, sys::ibv_destroy_qp, Parents::Xrc(domain.clone()))
+            Handle::new(qp, destroy, Parents::Xrc(domain.clone()))
         }
         .map_err(|cause| match number {
             None => Error::os("ibv_create_qp for an XRC target", cause),
@@ -152,7 +161,10 @@ impl Qp {
                 format_args!("this XRC domain must already have a target numbered {number}"),
             ),
         })?;
-        Ok(Self::from_handle(handle, context, kind))
+        Ok(Self {
+            opened_by_mlx5,
+            ..Self::from_handle(handle, context, kind)
+        })
     }
 
     fn from_handle(
@@ -164,6 +176,7 @@ impl Qp {
             handle,
             context: context.clone(),
             kind,
+            opened_by_mlx5: false,
             groups: Vec::new(),
         }
     }
@@ -207,6 +220,11 @@ impl Qp {
     }
 
     pub fn modify(&mut self, change: &QpAttributes) -> Result<()> {
+        if self.opened_by_mlx5 && change.state == Some(QpState::Reset) {
+            return Err(Error::unsupported(
+                "libmlx5 cannot reset an XRC target that was opened; reset it where it was made",
+            ));
+        }
         change.check_ranges(&self.context.info)?;
         self.apply(change, u32::MAX)
     }
