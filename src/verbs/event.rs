@@ -3,15 +3,16 @@
 use std::collections::{HashSet, VecDeque};
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
-use std::{io, ptr};
+use std::{fmt, ptr};
 
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, epoll, eventfd};
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::{OFlags, fcntl_setfl};
 
+use super::bell::Bell;
 use super::context::Context;
 use crate::error::{Error, Result};
 use crate::sys;
@@ -34,6 +35,12 @@ macro_rules! object_id {
             /// The identifier travels in the object's user-context pointer.
             pub(super) fn as_user_context(self) -> *mut c_void {
                 ptr::without_provenance_mut(self.0)
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.fmt(f)
             }
         }
     };
@@ -132,6 +139,33 @@ impl Event {
     }
 }
 
+impl fmt::Display for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::CqError(cq) => write!(f, "completion queue {cq} overran or failed"),
+            Self::QpFatal(qp) => write!(f, "queue pair {qp} failed"),
+            Self::QpRequestError(qp) => write!(f, "queue pair {qp} got an invalid request"),
+            Self::QpAccessError(qp) => write!(f, "queue pair {qp} denied its peer access"),
+            Self::Established(qp) => write!(f, "queue pair {qp} got its first packet"),
+            Self::SendQueueDrained(qp) => write!(f, "queue pair {qp} finished its sends"),
+            Self::PathMigrated(qp) => write!(f, "queue pair {qp} took its alternate path"),
+            Self::PathMigrationFailed(qp) => write!(f, "queue pair {qp} could not change path"),
+            Self::LastReceiveReached(qp) => write!(f, "queue pair {qp} took its last receive"),
+            Self::SrqError(srq) => write!(f, "shared receive queue {srq} failed"),
+            Self::SrqLimitReached(srq) => write!(f, "shared receive queue {srq} is low"),
+            Self::PortActive(port) => write!(f, "port {port} became active"),
+            Self::PortDown(port) => write!(f, "port {port} went down"),
+            Self::LidChanged(port) => write!(f, "port {port} has a new LID"),
+            Self::PKeyChanged(port) => write!(f, "port {port} has new partition keys"),
+            Self::GidChanged(port) => write!(f, "port {port} has new GIDs"),
+            Self::ManagerChanged(port) => write!(f, "port {port} has a new subnet manager"),
+            Self::Reregister(port) => write!(f, "port {port} asks its clients to register again"),
+            Self::DeviceFatal => f.write_str("the device failed"),
+            Self::Unknown(code) => write!(f, "unknown event {code}"),
+        }
+    }
+}
+
 #[derive(Default)]
 struct Backlog {
     events: VecDeque<Event>,
@@ -142,32 +176,22 @@ struct Backlog {
 /// The library reads the kernel's events too, so those meant for the user wait here.
 pub struct EventQueue {
     backlog: Mutex<Backlog>,
-    backlog_ready: OwnedFd,
-    /// Readable when the kernel or the backlog has an event.
-    either_ready: OwnedFd,
+    /// It rings while the backlog has an event.
+    bell: Bell,
 }
 
 impl EventQueue {
     pub(super) fn new(kernel: BorrowedFd<'_>) -> Result<Self> {
-        let build = || -> io::Result<Self> {
-            fcntl_setfl(kernel, OFlags::NONBLOCK)?;
-            let backlog_ready = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-            let either_ready = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-            for source in [kernel, backlog_ready.as_fd()] {
-                let data = epoll::EventData::new_u64(0);
-                epoll::add(&either_ready, source, data, epoll::EventFlags::IN)?;
-            }
-            Ok(Self {
-                backlog: Mutex::default(),
-                backlog_ready,
-                either_ready,
-            })
-        };
-        build().map_err(|cause| Error::os("making the event descriptor", cause))
+        fcntl_setfl(kernel, OFlags::NONBLOCK)
+            .map_err(|cause| Error::os("making the event descriptor non-blocking", cause))?;
+        Ok(Self {
+            backlog: Mutex::default(),
+            bell: Bell::beside(kernel)?,
+        })
     }
 
     pub(super) fn as_fd(&self) -> BorrowedFd<'_> {
-        self.either_ready.as_fd()
+        self.bell.as_fd()
     }
 }
 
@@ -192,8 +216,7 @@ impl Context {
                 backlog.events.pop_front();
             }
             backlog.events.push_back(event);
-            // It can only fail with the counter at its maximum, which is readable as well.
-            let _ = rustix::io::write(&queue.backlog_ready, &1u64.to_ne_bytes());
+            queue.bell.ring();
         }
         backlog
     }
@@ -204,8 +227,7 @@ impl Context {
             let mut backlog = self.collect_events();
             let event = backlog.events.pop_front();
             if backlog.events.is_empty() {
-                // It can only fail with the counter already at zero.
-                let _ = rustix::io::read(&self.events.backlog_ready, &mut [0; 8]);
+                self.events.bell.silence();
             }
             drop(backlog);
             if event.is_some() || !wait_readable(self.events.as_fd(), deadline)? {

@@ -4,6 +4,7 @@
 
 mod address;
 mod attributes;
+mod bell;
 mod clock;
 mod context;
 mod cq;

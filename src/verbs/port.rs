@@ -126,6 +126,8 @@ pub struct GidEntry {
     pub gid: Gid,
     /// The protocol that goes with it.
     pub kind: GidKind,
+    /// On Ethernet, the index of the network interface that has the address, as `ip link` shows it.
+    pub interface_index: Option<u32>,
 }
 
 impl fmt::Display for GidEntry {
@@ -200,6 +202,7 @@ impl Context {
         (code == 0 && !unused).then_some(GidEntry {
             index,
             gid,
+            interface_index: (entry.ndev_ifindex != 0).then_some(entry.ndev_ifindex),
             kind: match entry.gid_type {
                 sys::IBV_GID_TYPE_ROCE_V1 => GidKind::RoceV1,
                 sys::IBV_GID_TYPE_ROCE_V2 => GidKind::RoceV2,
