@@ -20,6 +20,8 @@ fn an_endpoint_tells_its_ports_address(lab: &Lab) -> Outcome {
         (Some(gid.gid), Some(gid.kind))
     );
     assert!(lab.device.gids(port.number)?.contains(&gid));
+    let on_ethernet = port.link_layer == LinkLayer::Ethernet;
+    assert_eq!(gid.interface_index.is_some(), on_ethernet);
     assert_eq!(Endpoint::from_bytes(&endpoint.to_bytes())?, endpoint);
     Ok(())
 }

@@ -148,6 +148,13 @@ impl Lab {
         self.next(cq).unwrap()
     }
 
+    #[track_caller]
+    pub fn event(&self) -> Event {
+        self.until("an event", || {
+            self.device.next_event(Duration::ZERO).unwrap()
+        })
+    }
+
     /// An RC queue pair with a completion queue of its own, not yet connected.
     #[track_caller]
     pub fn end(&self, options: impl Fn(Builder) -> Builder) -> End<'_> {

@@ -5,7 +5,10 @@ mod lab;
 mod process;
 
 use std::fmt::{Debug, Display};
+use std::os::fd::AsFd;
 use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags};
 
 pub use end::End;
 pub use lab::Lab;
@@ -49,6 +52,32 @@ macro_rules! on_verbs_path {
 
 macro_rules! on_any_path {
     ($($list:tt)*) => { tests!([once: None] $($list)*); };
+}
+
+/// As `on_both_paths`, for one soft test in a process of its own, with these variables set.
+macro_rules! alone_on_both_paths {
+    ($name:ident on $nic:expr $(, $variable:literal = $value:literal)*) => {
+        mod $name {
+            use super::*;
+
+            fn run(path: Path) {
+                in_own_process(
+                    |child| child$(.env($variable, $value))*,
+                    || Lab::run(Some(path), Some($nic), super::$name),
+                );
+            }
+
+            #[test]
+            fn direct() {
+                run(Path::Direct);
+            }
+
+            #[test]
+            fn verbs() {
+                run(Path::Verbs);
+            }
+        }
+    };
 }
 
 /// The result of a test, in which `?` panics at its own line.
@@ -137,4 +166,10 @@ pub type Builder<T = Reliable> = QueuePairBuilder<T>;
 pub fn connect<T: Paired>(a: &mut QueuePair<T>, b: &mut QueuePair<T>) {
     a.connect(&b.endpoint()).unwrap();
     b.connect(&a.endpoint()).unwrap();
+}
+
+/// Whether `source` is readable, or turns so within `timeout`.
+pub fn is_readable(source: &impl AsFd, timeout: Duration) -> bool {
+    let mut watched = [PollFd::new(source, PollFlags::IN)];
+    rustix::event::poll(&mut watched, Some(&timeout.try_into().unwrap())).unwrap() == 1
 }
