@@ -10,10 +10,27 @@ on_direct_path!(
     resizing_is_refused_by_name,
     compressed_runs_give_every_message
 );
-on_both_paths!(compression_and_timestamps_exclude_each_other);
+on_both_paths!(compression_and_timestamps_exclude_each_other, a_spinning_poll_never_sees_half_an_entry);
 
 fn compression() -> CqOptions {
     CqOptions::new().compression(true)
+}
+
+/// The poll races the device over a small ring, each of whose slots held another entry a lap ago.
+fn a_spinning_poll_never_sees_half_an_entry(lab: &Lab) -> Outcome {
+    let mut b = lab.end_on(lab.cq(4), Worker::reliable, |qp| qp);
+    let (mut a, pool) = (lab.end(|qp| qp), lab.pool(1, 64));
+    connect(&mut a, &mut b);
+    for round in 0..300 {
+        let data = pattern(round.into(), round as usize % 61);
+        b.receive(pool.take()?, 0)?;
+        a.post(Request::send(&data).immediate(round).signaled())?;
+        let got = lab.until("a message", || (0..2000).find_map(|_| b.cq.poll().next()))?;
+        assert_eq!(got.immediate(), Some(round));
+        assert_eq!(*got.received().unwrap(), *data);
+        a.done();
+    }
+    Ok(())
 }
 
 fn a_resized_queue_keeps_its_completions(lab: &Lab) -> Outcome {

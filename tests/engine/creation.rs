@@ -3,8 +3,8 @@
 //! To have valgrind look for leaked memory as well:
 //!
 //! ```text
-//! MLX5_DIRECT_TEST_CHILD=1 valgrind --leak-check=full --error-exitcode=1 TEST_BINARY \
-//!     --test-threads 1 a_refused_command
+//! MLX5_DIRECT_TEST_CHILD=1 valgrind --leak-check=full --errors-for-leak-kinds=definite,indirect \
+//!     --undef-value-errors=no --error-exitcode=1 TEST_BINARY --test-threads 1 a_refused_command
 //! ```
 
 mod soft {

@@ -24,6 +24,7 @@ mod datagrams;
 mod device_memory;
 mod doorbells;
 mod dynamic_connections;
+mod every_transport;
 mod inline_and_lists;
 mod notify;
 mod operations;

@@ -218,3 +218,41 @@ fn an_xrc_queue_keeps_its_completion_queue_to_itself(lab: &Lab) -> Outcome {
     (0..20).for_each(|_| lab.assert_carries(&mut far, &mut near));
     Ok(())
 }
+
+mod soft {
+    use super::*;
+
+    on_both_paths!(a_target_delivers_to_the_queue_of_another_host_process on threaded());
+
+    /// The devices of one soft fabric stand for the processes of a host.
+    fn a_target_delivers_to_the_queue_of_another_host_process(lab: &Lab) -> Outcome {
+        let (fabric, file) = (tempfile::tempdir()?, tempfile::tempfile()?);
+        let plug = || threaded().fabric(fabric.path()).plug();
+        let nics = [plug()?, plug()?];
+        {
+            let [here, there] = nics.each_ref().map(|nic| Device::open(nic.name()).unwrap());
+            let (ours, theirs) = (XrcDomain::shared(&here, &file)?, XrcDomain::shared(&there, &file)?);
+            let (near, far) = (lab.worker_on(&here).build()?, lab.worker_on(&there).build()?);
+            let (cq, mut target) = (near.completion_queue(8)?, XrcTarget::new(&ours)?);
+            let patient = ConnectOptions::new().timeout(22);
+            let mut sender = near.xrc(&cq).connect_options(patient).build()?;
+            sender.connect(&target.endpoint())?;
+            target.connect(&sender.endpoint())?;
+            let opened = XrcTarget::open(&theirs, target.number())?;
+            let mut inboxes = [Inbox::new(&near, &ours)?, Inbox::new(&far, &theirs)?];
+            for round in 0..6 {
+                let inbox = &mut inboxes[usize::from(round) % 2];
+                inbox.queue.fill_receives(&inbox.pool, 0);
+                sender.post(Request::send(&[round]).signaled().to(inbox.number))?;
+                let got = lab.done(&inbox.cq);
+                assert_eq!(got.qp(), opened.number());
+                assert_eq!(*got.received().unwrap(), [round]);
+                lab.done(&cq);
+            }
+        }
+        for nic in nics {
+            assert_eq!((nic.take_violations(), nic.live_objects().total()), (vec![], 0));
+        }
+        Ok(())
+    }
+}
