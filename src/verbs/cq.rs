@@ -4,11 +4,13 @@ use std::ffi::c_int;
 use std::os::fd::BorrowedFd;
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use rustix::fs::{OFlags, fcntl_setfl};
 
 use super::CqId;
+use super::bell::Bell;
 use super::context::Context;
 use super::event::wait_readable;
 use super::handle::{Handle, check};
@@ -30,6 +32,9 @@ pub type CqLayout = sys::mlx5dv_cq;
 pub struct Cq {
     handle: Handle<sys::ibv_cq, Channel>,
     id: CqId,
+    /// Only where the engine makes up completions that the device knows nothing of.
+    bell: Option<Bell>,
+    is_armed: AtomicBool,
 }
 
 impl Cq {
@@ -74,7 +79,27 @@ impl Cq {
         let handle = handle.map_err(|cause| {
             pinning_error(format_args!("ibv_create_cq{with} on {device}"), cause)
         })?;
-        Ok(Self { handle, id })
+        Ok(Self {
+            handle,
+            id,
+            bell: None,
+            is_armed: AtomicBool::new(false),
+        })
+    }
+
+    /// Lets [`wake`](Self::wake) make the descriptor readable.
+    pub fn wakeable(mut self) -> Result<Self> {
+        self.bell = Some(Bell::beside(self.channel_fd())?);
+        Ok(self)
+    }
+
+    /// Wakes whoever has armed the queue, as a completion of the device's would.
+    pub fn wake(&self) {
+        if let Some(bell) = &self.bell
+            && self.is_armed.swap(false, Ordering::Relaxed)
+        {
+            bell.ring();
+        }
     }
 
     #[inline]
@@ -104,7 +129,8 @@ impl Cq {
     }
 
     pub fn channel_fd(&self) -> BorrowedFd<'_> {
-        channel_fd(self.handle.needs())
+        let plain = || channel_fd(self.handle.needs());
+        self.bell.as_ref().map_or_else(plain, Bell::as_fd)
     }
 
     /// Reads and acknowledges the pending wake-ups, and counts them.
@@ -143,6 +169,11 @@ impl Cq {
     /// # Safety
     /// The provider still owns the ring: [`layout`](Self::layout) was never called.
     pub unsafe fn arm(&self, solicited_only: bool) -> Result<()> {
+        if let Some(bell) = &self.bell
+            && !self.is_armed.swap(true, Ordering::Relaxed)
+        {
+            bell.silence();
+        }
         // SAFETY: the queue is live and the provider's.
         let code = unsafe { sys::ibv_req_notify_cq(self.as_ptr(), solicited_only.into()) };
         check(code, "ibv_req_notify_cq")

@@ -10,7 +10,10 @@ on_direct_path!(
     resizing_is_refused_by_name,
     compressed_runs_give_every_message
 );
-on_both_paths!(compression_and_timestamps_exclude_each_other, a_spinning_poll_never_sees_half_an_entry);
+on_both_paths!(
+    compression_and_timestamps_exclude_each_other,
+    a_spinning_poll_never_sees_half_an_entry
+);
 
 fn compression() -> CqOptions {
     CqOptions::new().compression(true)

@@ -38,7 +38,10 @@ mod soft {
         }
     }
 
-    fn sender<T: Sends>(lab: &Lab, start: fn(&Worker, &CompletionQueue) -> Builder<T>) -> End<'_, T> {
+    fn sender<T: Sends>(
+        lab: &Lab,
+        start: fn(&Worker, &CompletionQueue) -> Builder<T>,
+    ) -> End<'_, T> {
         lab.end_on(lab.cq(64), start, |qp| qp.send_depth(32).max_gather(2))
     }
 
@@ -48,7 +51,9 @@ mod soft {
         start: fn(&Worker, &CompletionQueue) -> Builder<T>,
     ) -> Outcome {
         let (mut a, mut inbox) = (sender(lab, start), Inbox::new(lab, options, None)?);
-        let mut b = start(&lab.worker, &inbox.cq).shared_receives(&inbox.queue).build()?;
+        let mut b = start(&lab.worker, &inbox.cq)
+            .shared_receives(&inbox.queue)
+            .build()?;
         connect(&mut a, &mut b);
         R::run(lab, &mut a, (), &mut inbox)
     }
@@ -66,8 +71,15 @@ mod soft {
         on_paired::<_, R>(lab, options, Worker::reliable)?;
         on_paired::<_, R>(lab, options, Worker::unreliable)?;
 
-        let (mut a, mut inbox) = (sender(lab, Worker::datagram), Inbox::new(lab, options, None)?);
-        let b = lab.worker.datagram(&inbox.cq).shared_receives(&inbox.queue).build()?;
+        let (mut a, mut inbox) = (
+            sender(lab, Worker::datagram),
+            Inbox::new(lab, options, None)?,
+        );
+        let b = lab
+            .worker
+            .datagram(&inbox.cq)
+            .shared_receives(&inbox.queue)
+            .build()?;
         let to = a.destination(&b.endpoint())?;
         R::run(lab, &mut a, &to, &mut inbox)?;
 
@@ -118,7 +130,10 @@ mod soft {
                 D: Addressee,
             {
                 assert!(inbox.cq.arm_solicited()?);
-                for (request, wakes) in [(Request::send(()), false), (Request::send(()).solicited(), true)] {
+                for (request, wakes) in [
+                    (Request::send(()), false),
+                    (Request::send(()).solicited(), true),
+                ] {
                     a.post(request.immediate(wakes.into()).to(to))?;
                     lab.settle();
                     assert_eq!(is_readable(&inbox.cq, Duration::ZERO), wakes, "{:?}", a.qp);

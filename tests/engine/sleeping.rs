@@ -130,8 +130,21 @@ mod soft {
     use super::*;
 
     on_both_paths!(
+        a_flush_wakes_a_sleeper_that_armed_before_it on stepped(),
         moderation_holds_a_wake_up_back_for_its_count on stepped(),
     );
+
+    /// An event loop arms once, and then trusts the descriptor while other tasks post.
+    fn a_flush_wakes_a_sleeper_that_armed_before_it(lab: &Lab) -> Outcome {
+        let (mut a, _b) = lab.pair();
+        assert!(a.cq.arm()?);
+        a.flush(1)?;
+        lab.settle();
+        assert!(is_readable(&a.cq, Duration::ZERO));
+        assert_eq!(a.done().id(), 1);
+        assert!(a.cq.arm()? && !is_readable(&a.cq, Duration::ZERO));
+        Ok(())
+    }
 
     fn moderation_holds_a_wake_up_back_for_its_count(lab: &Lab) -> Outcome {
         let (mut a, mut b) = lab.pair();

@@ -231,8 +231,14 @@ mod soft {
         let nics = [plug()?, plug()?];
         {
             let [here, there] = nics.each_ref().map(|nic| Device::open(nic.name()).unwrap());
-            let (ours, theirs) = (XrcDomain::shared(&here, &file)?, XrcDomain::shared(&there, &file)?);
-            let (near, far) = (lab.worker_on(&here).build()?, lab.worker_on(&there).build()?);
+            let (ours, theirs) = (
+                XrcDomain::shared(&here, &file)?,
+                XrcDomain::shared(&there, &file)?,
+            );
+            let (near, far) = (
+                lab.worker_on(&here).build()?,
+                lab.worker_on(&there).build()?,
+            );
             let (cq, mut target) = (near.completion_queue(8)?, XrcTarget::new(&ours)?);
             let patient = ConnectOptions::new().timeout(22);
             let mut sender = near.xrc(&cq).connect_options(patient).build()?;
@@ -251,7 +257,10 @@ mod soft {
             }
         }
         for nic in nics {
-            assert_eq!((nic.take_violations(), nic.live_objects().total()), (vec![], 0));
+            assert_eq!(
+                (nic.take_violations(), nic.live_objects().total()),
+                (vec![], 0)
+            );
         }
         Ok(())
     }

@@ -114,7 +114,7 @@ impl CqCore {
             timestamp_mask: if timestamps { u64::MAX } else { 0 },
             source: match worker.is_direct() {
                 true => Source::direct(verbs)?,
-                false => Source::fallback(verbs, timestamps),
+                false => Source::fallback(verbs.wakeable()?, timestamps),
             },
             room,
             private_table: Cell::new(None),

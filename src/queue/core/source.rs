@@ -183,6 +183,7 @@ impl Source {
                     details: Details::bare(qp),
                     fault: None,
                 }));
+            self.verbs.wake();
         }
     }
 
