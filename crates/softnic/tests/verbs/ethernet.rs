@@ -82,6 +82,22 @@ fn a_context_hears_itself_only_by_sniffing_or_on_request() {
 }
 
 #[test]
+fn another_context_hears_multicast_and_another_port_everything() {
+    let mut host = Host::new(ethernet().port(PortConfig::new(Link::Roce)));
+    let sender = Tap::empty(&host, 0);
+    let mut on_second_port = FlowRule::any();
+    on_second_port.attributes.port = 2;
+    let other_port = Tap::with(&host, &on_second_port);
+    host.open_again();
+    let other_context = Tap::with(&host, &FlowRule::any());
+    for (mac, expected) in [(GROUP_MAC, 1), ([0; 6], 1), (OTHER_MAC, 0)] {
+        sender.send(&host, &udp(mac, 7, PAYLOAD), 0);
+        assert_eq!(other_context.frames().len(), expected);
+        assert_eq!(other_port.frames().len(), 1);
+    }
+}
+
+#[test]
 fn a_short_frame_is_padded_after_its_checksums() {
     let host = Host::new(ethernet());
     host.device.record(true);

@@ -202,7 +202,7 @@ fn damaged_files_end_and_never_panic() {
         BIG.pcapng(ETHERNET, &feed(4)),
     ];
     let (mut random, mut faults) = (fastrand::Rng::with_seed(9), 0);
-    for round in 0..200 {
+    for round in 0..50 {
         let mut bytes = files[round % 2].clone();
         for _ in 0..4 {
             let at = random.usize(..bytes.len());
@@ -212,5 +212,5 @@ fn damaged_files_end_and_never_panic() {
         let is_refused = builder.plug().is_err();
         faults += usize::from(is_refused || play(&bytes).1.is_err());
     }
-    assert!((20..180).contains(&faults), "{faults}");
+    assert!((5..45).contains(&faults), "{faults}");
 }

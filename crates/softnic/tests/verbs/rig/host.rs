@@ -50,6 +50,12 @@ impl Host {
         }
     }
 
+    /// Makes further objects in a new context. The old one stays open for good.
+    pub fn open_again(&mut self) {
+        self.context = made(unsafe { ibv_open_device((*self.context).device) }).unwrap();
+        self.pd = self.another_pd().unwrap();
+    }
+
     pub fn sysfs(&self) -> std::path::PathBuf {
         let path = unsafe { CStr::from_ptr((*(*self.context).device).ibdev_path.as_ptr()) };
         path.to_str().unwrap().into()
