@@ -24,6 +24,15 @@ pub enum Role {
     Responder,
 }
 
+impl Role {
+    pub fn other(self) -> Self {
+        match self {
+            Self::Initiator => Self::Responder,
+            Self::Responder => Self::Initiator,
+        }
+    }
+}
+
 /// One size on one path.
 pub struct Run<'a> {
     pub side: &'a Side<'a>,

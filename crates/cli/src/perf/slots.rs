@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Acquire;
 use anyhow::{Result, bail};
 use mlx5_direct::{Device, Region, RemoteRegion, RemoteWrite, Slice};
 
+use super::lane::Role;
 use super::plan::{Op, Plan};
 
 const CACHE_LINE: usize = 64;
@@ -25,7 +26,8 @@ pub struct Layout {
     stride: usize,
     /// A power of two.
     slots: usize,
-    /// Zero if one set of slots serves, since data flows only one way.
+    /// Zero if one set of slots serves: data flows only one way, or a ping-pong's messages are so
+    /// large that they take turns in one slot.
     first_sink: usize,
 }
 
@@ -50,7 +52,9 @@ impl Layout {
         } else {
             plan.depth
         };
-        let two_way = matches!(plan.op, Op::Send | Op::Write) && plan.measures_latency();
+        let two_way = matches!(plan.op, Op::Send | Op::Write)
+            && plan.measures_latency()
+            && stride <= VERIFIED_BYTES;
         Self {
             size,
             depth,
@@ -178,19 +182,19 @@ impl Slots {
 
     /// Sets the last byte of message `number`, which the peer watches for.
     #[inline]
-    pub fn mark_source(&mut self, number: u64) -> Result<()> {
+    pub fn mark_source(&mut self, number: u64, from: Role) -> Result<()> {
         let last = self.layout.source(number) + self.layout.size - 1;
         match &mut self.inline {
-            Some(slots) => slots[last] = self.layout.mark(number),
-            None => self.region.write(last, &[self.layout.mark(number)])?,
+            Some(slots) => slots[last] = self.layout.mark(number, from),
+            None => self.region.write(last, &[self.layout.mark(number, from)])?,
         }
         Ok(())
     }
 
     #[inline]
-    pub fn sink_is_marked(&self, number: u64) -> bool {
+    pub fn sink_is_marked(&self, number: u64, from: Role) -> bool {
         let last = self.layout.sink(number) + self.layout.size - 1;
-        self.word(last).to_ne_bytes()[last % 8] == self.layout.mark(number)
+        self.word(last).to_ne_bytes()[last % 8] == self.layout.mark(number, from)
     }
 
     /// The word that holds the byte at `offset`.
@@ -205,10 +209,11 @@ impl Slots {
 }
 
 impl Layout {
-    /// Never zero, and never what the slot held one lap earlier.
+    /// Never zero, and never what the slot held a lap earlier or has from the other side.
     #[inline]
-    fn mark(&self, number: u64) -> u8 {
-        (number >> self.slots.trailing_zeros()) as u8 | 0x80
+    fn mark(&self, number: u64, from: Role) -> u8 {
+        let lap = (number >> self.slots.trailing_zeros()) as u8;
+        0x80 | lap << 1 | from as u8
     }
 }
 

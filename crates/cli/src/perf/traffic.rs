@@ -286,7 +286,7 @@ impl<'a> Traffic<'a> {
     #[inline]
     fn prepare_alone(&mut self, number: u64) -> Result<()> {
         match self.is_answered() && !self.takes_receive {
-            true => self.slots.mark_source(number),
+            true => self.slots.mark_source(number, self.run.role),
             false => self.prepare(number..number + 1),
         }
     }
@@ -373,7 +373,7 @@ impl<'a> Traffic<'a> {
                 if let Some(length) = self.take_receive()? {
                     return Ok(length);
                 }
-            } else if self.slots.sink_is_marked(number) {
+            } else if self.slots.sink_is_marked(number, self.run.role.other()) {
                 return Ok(self.run.size);
             }
             self.reap()?;
@@ -390,10 +390,7 @@ impl<'a> Traffic<'a> {
             "message {number} has {length} bytes, not {size}"
         );
         if self.run.plan.verify {
-            let from = match self.run.role {
-                Role::Initiator => Role::Responder,
-                Role::Responder => Role::Initiator,
-            };
+            let from = self.run.role.other();
             let checked = self.slots.check_sink(number, self.seed(from, number));
             checked.with_context(|| {
                 format!(

@@ -182,6 +182,16 @@ fn a_verified_sweep_fits_an_ordinary_memory_limit() {
 }
 
 #[test]
+fn a_message_may_take_most_of_the_memory_limit() {
+    let host = Host::new();
+    for op in ["send --verify", "write"] {
+        let arguments = format!("perf {op} --size 5M -n 2 --warmup 0 --json");
+        let report = run(&mut host.limited(8 << 20, &arguments)).json();
+        assert_eq!(column(&report, "/latency_ns/samples"), json!([2]));
+    }
+}
+
+#[test]
 fn both_paths_stand_side_by_side() {
     let finished = Host::new().run("perf read -s 8,1k -n 5 --path both");
     let text = finished.text();
