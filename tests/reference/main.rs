@@ -2,5 +2,6 @@
 
 #![allow(unsafe_code)]
 
+mod barrier_probes;
 mod differential;
 mod pingpong;
