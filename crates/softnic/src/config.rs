@@ -181,6 +181,12 @@ impl DeviceConfig {
     }
 }
 
+/// How many devices the environment asks for.
+pub(crate) fn device_count() -> Result<u32, Error> {
+    let parse = |value: &str| value.parse().ok().filter(|count| (1..=16).contains(count));
+    Ok(variable("MLX5_SOFTNIC_DEVICES", "a number from 1 to 16", parse)?.unwrap_or(1))
+}
+
 fn path_variable(name: &str) -> Option<PathBuf> {
     env::var_os(name)
         .filter(|path| !path.is_empty())

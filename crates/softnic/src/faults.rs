@@ -19,6 +19,7 @@ pub struct Faults {
     seed: u64,
     delay: f64,
     loss: f64,
+    scrambled_writes: f64,
     failed_creation: f64,
     failed_creation_at: Option<u64>,
     port_down_at: Option<u64>,
@@ -43,6 +44,15 @@ impl Faults {
     /// Loses a UC or UD packet, or an Ethernet frame. Its send still completes.
     pub fn loss(mut self, probability: f64) -> Self {
         self.loss = probability;
+        self
+    }
+
+    /// Lands the aligned 8-byte words of an RDMA write packet in a random order.
+    ///
+    /// On RC, half of them land 50 µs or one step before the rest. All land before the packet is
+    /// acknowledged, and before the QP's next packet.
+    pub fn scrambled_writes(mut self, probability: f64) -> Self {
+        self.scrambled_writes = probability;
         self
     }
 
@@ -74,8 +84,9 @@ impl Faults {
     }
 
     pub(crate) fn from_environment() -> Result<Self, Error> {
-        let expected = "a list such as seed=7,delay=0.1,loss=0.01,failed_creation=0.01,\
-                        failed_creation_after=3,port_down_after=1000,killed_after=5000";
+        let expected = "a list such as seed=7,delay=0.1,loss=0.01,scrambled_writes=0.1,\
+                        failed_creation=0.01,failed_creation_after=3,port_down_after=1000,\
+                        killed_after=5000";
         config::variable("MLX5_SOFTNIC_FAULTS", expected, Self::parse)
             .map(Option::unwrap_or_default)
     }
@@ -97,6 +108,7 @@ impl Faults {
                 },
                 "delay" => faults.delay(probability?),
                 "loss" => faults.loss(probability?),
+                "scrambled_writes" => faults.scrambled_writes(probability?),
                 "failed_creation" => faults.failed_creation(probability?),
                 "failed_creation_after" => faults.failed_creation_after(count?),
                 "port_down_after" => faults.port_down_after(count?),
@@ -128,6 +140,13 @@ impl Injector {
 
     pub fn loses_packet(&mut self) -> bool {
         self.strikes(self.faults.loss)
+    }
+
+    /// The parts of a write in a random order, if it is to be scrambled.
+    pub fn scramble<T>(&mut self, parts: impl FnOnce() -> Vec<T>) -> Option<Vec<T>> {
+        let mut parts = self.strikes(self.faults.scrambled_writes).then(parts)?;
+        self.random.shuffle(&mut parts);
+        Some(parts)
     }
 
     pub fn fails_creation(&mut self) -> bool {

@@ -89,6 +89,18 @@ impl Host {
         Ok(device)
     }
 
+    fn plug_next(&mut self, config: DeviceConfig) -> Result<Arc<Device>, Error> {
+        self.last_number += 1;
+        while self
+            .sysfs
+            .as_ref()
+            .is_some_and(|sysfs| sysfs.has(self.last_number))
+        {
+            self.last_number += 1;
+        }
+        self.plug(self.last_number, config)
+    }
+
     fn devices(&self) -> Vec<Arc<Device>> {
         let all = self.plugged.values().chain(self.files.values());
         let unique: BTreeMap<_, _> = all.map(|device| (device.number, device.clone())).collect();
@@ -104,7 +116,12 @@ pub fn activate() -> Result<(), Error> {
 pub fn plug_default() -> Result<(), Error> {
     let mut host = host();
     if !host.plugged.contains_key(&DEFAULT_DEVICE) {
-        host.plug(DEFAULT_DEVICE, DeviceConfig::from_environment()?)?;
+        let (mut config, count) = (DeviceConfig::from_environment()?, config::device_count()?);
+        host.plug(DEFAULT_DEVICE, config.clone())?;
+        config.replay = None;
+        for _ in 1..count {
+            host.plug_next(config.clone())?;
+        }
     }
     Ok(())
 }
@@ -119,17 +136,7 @@ pub fn start_preloaded() {
 }
 
 pub fn plug(config: DeviceConfig) -> Result<Arc<Device>, Error> {
-    let mut host = host();
-    host.last_number += 1;
-    while host
-        .sysfs
-        .as_ref()
-        .is_some_and(|sysfs| sysfs.has(host.last_number))
-    {
-        host.last_number += 1;
-    }
-    let number = host.last_number;
-    host.plug(number, config)
+    host().plug_next(config)
 }
 
 pub fn unplug(device: &Device) {

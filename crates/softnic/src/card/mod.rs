@@ -14,6 +14,7 @@ pub mod receive;
 mod requester;
 mod responder;
 mod schedule;
+mod scramble;
 pub mod send_queue;
 mod uar;
 mod verdicts;

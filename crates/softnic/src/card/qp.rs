@@ -13,6 +13,7 @@ use super::{
     port::Path,
     receive::{Domain, ReceiveRing},
     responder::{Origin, Reception},
+    scramble::HalfLanded,
     send_queue::SendQueue,
 };
 use crate::{
@@ -106,6 +107,7 @@ pub struct Qp {
     pub hold: Option<File>,
     /// Messages that have begun to arrive. Only a DC target has more than one.
     pub arriving: BTreeMap<Origin, Reception>,
+    pub half_landed: Option<HalfLanded>,
     pub established: bool,
     pub announces_drain: bool,
     /// Receive completions that a test is holding back.
@@ -131,6 +133,7 @@ impl Qp {
             listeners: BTreeMap::new(),
             hold: None,
             arriving: BTreeMap::new(),
+            half_landed: None,
             established: false,
             announces_drain: false,
             held: None,
@@ -158,6 +161,7 @@ impl Qp {
         self.release_held(shared);
         self.attributes = Attributes::default();
         self.arriving.clear();
+        self.half_landed = None;
         self.established = false;
         if let Some(send) = &mut self.send {
             send.reset();

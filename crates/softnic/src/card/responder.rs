@@ -147,10 +147,19 @@ impl Qp {
             }
             Operation::Write(target, immediate) => {
                 let memory = self.reach(shared, user, request, target, Access::REMOTE_WRITE)?;
+                let scrambled = match &memory {
+                    Some(memory) => self.scramble(shared, request, memory, payload)?,
+                    None => None,
+                };
                 let notice = immediate.filter(|_| request.is_last());
                 let reception = notice.map(|_| self.begin(shared, request)).transpose()?;
-                if let Some(memory) = memory {
-                    memory.write(0, payload);
+                self.half_landed = None;
+                match (memory, scrambled) {
+                    (Some(memory), Some(words)) => words
+                        .into_iter()
+                        .for_each(|word| memory.write(word.start, &payload[word])),
+                    (Some(memory), None) => memory.write(0, payload),
+                    (None, _) => {}
                 }
                 if let (Some(reception), Some(word)) = (reception, notice) {
                     let cqe = self.completion(&reception, request, Kind::WriteImmediate, word);

@@ -13,6 +13,8 @@ use super::{
 use crate::fabric::{MAX_PAYLOAD, Peer, Refusal, Response, Verdict};
 
 const RETRY_FOREVER: u8 = 7;
+/// How long a scrambled write stays half landed.
+const HALF_LANDED: Duration = Duration::from_micros(50);
 
 impl Qp {
     pub fn take_response(
@@ -32,6 +34,10 @@ impl Qp {
             Verdict::Done => self.acknowledge(shared, data),
             Verdict::Dropped => return self.lose(shared),
             Verdict::NotReady { timer } => return self.wait_for_receive(shared, timer),
+            Verdict::Again => {
+                shared.work += 1;
+                return self.set_back(shared, Some(HALF_LANDED));
+            }
             Verdict::Refused(Refusal::InvalidRequest) => Err(Syndrome::RemoteInvalidRequest),
             Verdict::Refused(Refusal::Access) => Err(Syndrome::RemoteAccess),
             Verdict::Refused(Refusal::Operation) => Err(Syndrome::RemoteOperation),

@@ -12,7 +12,7 @@ use crate::{
     ids::{Address, Inode, Key, Lid, Psn, Qpn, Srqn},
 };
 
-pub const WIRE_VERSION: u8 = 2;
+pub const WIRE_VERSION: u8 = 3;
 /// Longer messages are cut into packets of this size, a multiple of every MTU.
 pub const MAX_PAYLOAD: u32 = 64 << 10;
 const MAGIC: u8 = b'X';
@@ -160,6 +160,8 @@ pub enum Verdict {
         timer: u8,
     },
     Refused(Refusal),
+    /// An injected fault wants the packet once more. It counts as no retry.
+    Again,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

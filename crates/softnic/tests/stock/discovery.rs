@@ -26,11 +26,30 @@ fn devinfo_shows_an_active_port() {
 }
 
 #[test]
+fn each_of_several_devices_has_its_own_address() {
+    let lab = Lab::new("ib");
+    let mut command = lab.command("ibv_devinfo", "");
+    let output = Running::start(command.env("MLX5_SOFTNIC_DEVICES", "3")).succeed();
+    assert_eq!(output.matches("hca_id:").count(), 3);
+    for number in 0..3 {
+        assert!(
+            has_line(&output, &format!("hca_id: mlx5_{number}")),
+            "{output}"
+        );
+        assert!(
+            has_line(&output, &format!("port_lid: {}", number + 1)),
+            "{output}"
+        );
+    }
+}
+
+#[test]
 fn a_bad_variable_is_named_and_gives_no_device() {
     for (name, value) in [
         ("MLX5_SOFTNIC_LINK", "token-ring"),
         ("MLX5_SOFTNIC_FAULTS", "loss=2"),
         ("MLX5_SOFTNIC_STEPPED", "maybe"),
+        ("MLX5_SOFTNIC_DEVICES", "0"),
     ] {
         let lab = Lab::new("ib");
         let (status, output) =

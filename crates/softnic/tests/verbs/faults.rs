@@ -77,6 +77,55 @@ fn delay_holds_packets_back_and_keeps_their_order() {
 }
 
 #[test]
+fn a_scrambled_write_is_seen_half_landed_in_whole_words_before_anything_later() {
+    let (host, a, b) = pair(IBV_QPT_RC);
+    host.device.set_faults(Faults::new(1).scrambled_writes(1.0));
+    a.memory.buffer.write(0, &[1; 256]);
+    a.qp.post(
+        a.request(IBV_WR_RDMA_WRITE_WITH_IMM, b, 253)
+            .remote(b.memory.at(3, 253)),
+    );
+    a.qp.post(
+        a.request(IBV_WR_RDMA_WRITE, b, 8)
+            .remote(b.memory.at(256, 8)),
+    );
+    host.device.step();
+    let seen = b.memory.buffer.read(0, 264);
+    let landed: Vec<_> = seen.chunks(8).map(|word| word[7]).collect();
+    assert!(seen[8..].chunks(8).all(|word| word == [word[7]; 8]));
+    assert_eq!((landed.iter().sum::<u8>(), landed[32]), (16, 0));
+    assert!(!landed.iter().rev().is_sorted());
+    assert_eq!(a.cq.statuses(), []);
+
+    // No word lands twice, though the write also waits for a receive.
+    b.memory.buffer.write(0, &[0; 256]);
+    host.settle();
+    b.receive(0);
+    host.settle();
+    let mut expected: Vec<_> = seen.iter().map(|byte| 1 - byte).collect();
+    expected[..3].fill(0);
+    assert_eq!(b.memory.buffer.read(0, 264), expected);
+    assert_eq!(a.cq.statuses(), [IBV_WC_SUCCESS; 2]);
+    assert_eq!(b.cq.statuses(), [IBV_WC_SUCCESS]);
+}
+
+#[test]
+fn scrambled_writes_land_whole_in_the_end() {
+    const LENGTH: usize = 200_001;
+    for qp_type in [IBV_QPT_RC, IBV_QPT_UC] {
+        let (host, a, _b) = pair(qp_type);
+        (host.device).set_faults(Faults::new(2).scrambled_writes(0.7).delay(0.3));
+        let [source, target] = [(); 2].map(|()| host.pd.region(LENGTH + 5, ALL_ACCESS).unwrap());
+        let bytes: Vec<_> = (0..LENGTH).map(|index| (index % 251) as u8 + 1).collect();
+        source.buffer.write(0, &bytes);
+        a.qp.post(Request::new(IBV_WR_RDMA_WRITE, source.at(0, LENGTH)).remote(target.at(5, 0)));
+        host.settle();
+        assert_eq!(a.cq.statuses(), [IBV_WC_SUCCESS]);
+        assert!(target.buffer.read(5, LENGTH) == bytes);
+    }
+}
+
+#[test]
 fn a_port_goes_down_after_so_many_packets() {
     let (host, a, b) = pair(IBV_QPT_RC);
     host.device.set_faults(Faults::new(0).port_down_after(2));
