@@ -70,8 +70,11 @@ impl Doorbell {
     #[inline(always)]
     pub unsafe fn ring(&self, record: *mut u32, producer: RecordWord, word: u64) {
         // SAFETY: a half takes a word, and the caller vouches for the rest.
-        unsafe { self.sequence(record, producer, |half| half.write_volatile(word)) };
-        self.turn(self.other_half);
+        unsafe {
+            self.sequence(self.other_half, record, producer, |half| {
+                half.write_volatile(word)
+            })
+        }
     }
 
     /// Rings with a whole WQE, which `copy` puts in the half that it is given.
@@ -86,8 +89,7 @@ impl Doorbell {
         copy: impl FnOnce(*mut u64),
     ) {
         // SAFETY: passed on from the caller.
-        unsafe { self.sequence(record, producer, copy) };
-        self.turn(HALF_BYTES);
+        unsafe { self.sequence(HALF_BYTES, record, producer, copy) }
     }
 
     /// # Safety
@@ -95,11 +97,16 @@ impl Doorbell {
     #[inline(always)]
     unsafe fn sequence(
         &self,
+        other_half: usize,
         record: *mut u32,
         producer: RecordWord,
         write: impl FnOnce(*mut u64),
     ) {
-        let half = self.next_half.get();
+        // SAFETY: the cell is ours. Read apart like this, the turn is one instruction on memory. It
+        // comes before the fences, or the next post would wait for it behind them.
+        let half = unsafe { self.next_half.as_ptr().read_volatile() };
+        self.next_half
+            .set(self.next_half.get().map_addr(|half| half ^ other_half));
         barrier::to_device();
         // The record must be complete on its own: the device resumes from it if it drops a doorbell.
         // SAFETY: the caller vouches for the record.
@@ -107,12 +114,6 @@ impl Doorbell {
         barrier::flush_write_combining();
         write(half);
         barrier::flush_write_combining();
-    }
-
-    #[inline(always)]
-    fn turn(&self, other_half: usize) {
-        self.next_half
-            .set(self.next_half.get().map_addr(|half| half ^ other_half));
     }
 }
 
