@@ -41,6 +41,10 @@
 //! | build a request ahead of time | [`Prepared`], [`Trigger`] |
 //! | manage memory yourself | [`Registration`], [`Sge`], [`QueuePair::post_raw`] |
 
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
+
 mod connect;
 mod error;
 mod fallback;

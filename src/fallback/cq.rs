@@ -1,6 +1,7 @@
 //! Completions through `ibv_poll_cq`.
 
 use std::ffi::c_int;
+use std::ops::Range;
 
 use super::RECEIVE_BIT;
 use crate::sys;
@@ -9,58 +10,68 @@ use crate::work::{Arrival, Details, Fault, Lid, Notice, QpNumber, Status};
 
 const BATCH: usize = 32;
 
-/// Polls a queue whose ring is the provider's.
+/// Polls a queue whose ring is the provider's, a batch at a time.
 pub struct Poller {
     /// Kept between polls, since a provider writes only the fields that apply.
     batch: Box<[sys::ibv_wc; BATCH]>,
-    timestamps: bool,
+    timestamps: Option<Box<[u64; BATCH]>>,
+    /// The part of the batch that has not been given out.
+    unread: Range<usize>,
 }
 
 impl Poller {
     pub fn new(timestamps: bool) -> Self {
-        let batch = Box::default();
-        Self { batch, timestamps }
+        Self {
+            batch: Box::default(),
+            timestamps: timestamps.then(Box::default),
+            unread: 0..0,
+        }
     }
 
-    /// Gives `each` up to one batch of completions, and tells whether there were any.
-    ///
     /// # Safety
     /// The provider owns the ring of `cq`, which has timestamps if this poller reads them.
-    #[inline]
-    pub unsafe fn poll(&mut self, cq: &Cq, mut each: impl FnMut(Notice)) -> bool {
-        if self.timestamps {
-            // SAFETY: passed on from the caller; a queue with timestamps is an extended one.
-            return unsafe { poll_extended(cq.as_ptr().cast(), each) };
+    #[inline(always)]
+    pub unsafe fn next(&mut self, cq: &Cq) -> Option<Notice> {
+        if self.unread.is_empty() {
+            let (cq, batch) = (cq.as_ptr(), &mut *self.batch);
+            // SAFETY: the queue is live and the provider's, and the batch has room for that many.
+            // A queue with timestamps is an extended one.
+            self.unread = 0..unsafe {
+                match &mut self.timestamps {
+                    Some(timestamps) => poll_extended(cq.cast(), batch, timestamps),
+                    None => {
+                        sys::ibv_poll_cq(cq, BATCH as c_int, batch.as_mut_ptr()).max(0) as usize
+                    }
+                }
+            };
         }
-        // SAFETY: the queue is live and the provider's, and the batch has room for that many.
-        let count =
-            unsafe { sys::ibv_poll_cq(cq.as_ptr(), BATCH as c_int, self.batch.as_mut_ptr()) };
-        for done in self.batch.iter().take(count.max(0) as usize) {
-            each(notice(done, 0));
-        }
-        count > 0
+        let index = self.unread.next()? % BATCH;
+        let timestamp = self.timestamps.as_ref().map_or(0, |stamps| stamps[index]);
+        Some(notice(&self.batch[index], timestamp))
     }
 }
 
+/// Tells how many it took.
+///
 /// # Safety
 /// `cq` is live, the provider's, and was made with the standard fields and timestamps.
-unsafe fn poll_extended(cq: *mut sys::ibv_cq_ex, mut each: impl FnMut(Notice)) -> bool {
+unsafe fn poll_extended(
+    cq: *mut sys::ibv_cq_ex,
+    batch: &mut [sys::ibv_wc; BATCH],
+    timestamps: &mut [u64; BATCH],
+) -> usize {
+    let mut taken: usize = 0;
     // SAFETY: every field is read between the start and the end of a poll that found an entry.
     unsafe {
         if sys::ibv_start_poll(cq, &mut sys::ibv_poll_cq_attr::default()) != 0 {
-            return false;
+            return 0;
         }
-        for taken in 1..=BATCH {
-            let mut done = sys::ibv_wc {
-                wr_id: (*cq).wr_id,
-                status: (*cq).status,
-                vendor_err: sys::ibv_wc_read_vendor_err(cq),
-                qp_num: sys::ibv_wc_read_qp_num(cq),
-                ..Default::default()
-            };
-            let mut timestamp: u64 = 0;
+        for (done, timestamp) in batch.iter_mut().zip(timestamps) {
+            (done.wr_id, done.status, *timestamp) = ((*cq).wr_id, (*cq).status, 0);
+            done.vendor_err = sys::ibv_wc_read_vendor_err(cq);
+            done.qp_num = sys::ibv_wc_read_qp_num(cq);
             if done.status == sys::IBV_WC_SUCCESS {
-                timestamp = sys::ibv_wc_read_completion_ts(cq);
+                *timestamp = sys::ibv_wc_read_completion_ts(cq);
                 done.opcode = sys::ibv_wc_read_opcode(cq);
                 done.wc_flags = sys::ibv_wc_read_wc_flags(cq);
                 done.byte_len = sys::ibv_wc_read_byte_len(cq);
@@ -69,14 +80,14 @@ unsafe fn poll_extended(cq: *mut sys::ibv_cq_ex, mut each: impl FnMut(Notice)) -
                 done.slid = sys::ibv_wc_read_slid(cq) as u16;
                 done.sl = sys::ibv_wc_read_sl(cq);
             }
-            each(notice(&done, timestamp));
+            taken += 1;
             if taken == BATCH || sys::ibv_next_poll(cq) != 0 {
                 break;
             }
         }
         sys::ibv_end_poll(cq);
     }
-    true
+    taken
 }
 
 #[inline(always)]

@@ -38,19 +38,32 @@ impl Receiver {
         Self { queue, pieces }
     }
 
-    /// The completion will carry `counter`.
+    /// The completion will carry `counter`. `single` is the whole of `list`, where that is known.
     ///
     /// # Safety
     /// The memory of `list` stays valid until the receive finishes.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post(
         &self,
         counter: u16,
+        single: Option<Sge>,
         list: impl Iterator<Item = Sge>,
     ) -> Result<(), PostError> {
+        if let Some(piece) = single.filter(|piece| !piece.is_empty()) {
+            // SAFETY: passed on from the caller.
+            return unsafe { self.submit(counter, &mut [verbs_piece(piece)]) };
+        }
         let mut pieces = self.pieces.borrow_mut();
         pieces.clear();
         pieces.extend(list.map(verbs_piece));
+        // SAFETY: passed on from the caller.
+        unsafe { self.submit(counter, &mut pieces) }
+    }
+
+    /// # Safety
+    /// As for [`post`](Self::post).
+    #[inline(always)]
+    unsafe fn submit(&self, counter: u16, pieces: &mut [sys::ibv_sge]) -> Result<(), PostError> {
         let mut request = sys::ibv_recv_wr {
             wr_id: RECEIVE_BIT | u64::from(counter),
             next: ptr::null_mut(),

@@ -32,7 +32,8 @@ pub enum Aim<'a> {
 /// Requests that wait for their doorbell. The vectors may move, so pointers are filled in last.
 #[derive(Default)]
 struct Chain {
-    requests: Vec<sys::ibv_send_wr>,
+    /// Only the fields that go with the opcode are written.
+    requests: Vec<MaybeUninit<sys::ibv_send_wr>>,
     pieces: Vec<sys::ibv_sge>,
     /// Inline data is copied here, so that the caller's is free when the call returns.
     bytes: Vec<u8>,
@@ -177,13 +178,16 @@ impl Sender {
     }
 
     /// Adds a request to the chain.
+    #[inline(always)]
     pub fn append(&self, head: Head<'_>, data: &impl Data) {
         let chain: &mut Chain = &mut self.chain.borrow_mut();
         let (pieces_before, bytes_before) = (chain.pieces.len(), chain.bytes.len());
         match data.contents() {
             Contents::Inline(bytes) => chain.bytes.extend_from_slice(bytes),
             Contents::Gathered(parts) => parts.iter().for_each(|part| chain.bytes.extend(*part)),
-            Contents::Registered(list) => chain.pieces.extend(list.map(verbs_piece)),
+            Contents::Registered(list) => {
+                list.for_each(|piece| chain.pieces.push(verbs_piece(piece)))
+            }
         }
         let inline = chain.bytes.len() > bytes_before;
         if inline {
@@ -191,13 +195,15 @@ impl Sender {
                 .pieces
                 .push(inline_piece(&chain.bytes[bytes_before..]));
         }
-        let mut request = sys::ibv_send_wr {
-            num_sge: (chain.pieces.len() - pieces_before) as c_int,
-            ..Default::default()
-        };
-        // SAFETY: `request` is a valid place.
-        unsafe { self.describe(&mut request, head, inline) };
-        chain.requests.push(request);
+        let pieces = (chain.pieces.len() - pieces_before) as c_int;
+        chain.requests.push(MaybeUninit::uninit());
+        if let Some(request) = chain.requests.last_mut().map(MaybeUninit::as_mut_ptr) {
+            // SAFETY: `request` is a valid place.
+            unsafe {
+                self.describe(request, head, inline);
+                (*request).num_sge = pieces;
+            }
+        }
         self.has_chain.set(true);
     }
 
@@ -210,7 +216,8 @@ impl Sender {
             return Ok(());
         }
         let chain: &mut Chain = &mut self.chain.borrow_mut();
-        let (first, count) = (chain.requests.as_mut_ptr(), chain.requests.len());
+        let first: *mut sys::ibv_send_wr = chain.requests.as_mut_ptr().cast();
+        let count = chain.requests.len();
         let (mut piece, mut byte) = (chain.pieces.as_mut_ptr(), chain.bytes.as_ptr());
         let mut refused = first;
         // SAFETY: `append` put each request's pieces and bytes in order, so the cursors stay inside
@@ -228,8 +235,12 @@ impl Sender {
                     (*request).next = request.add(1);
                 }
             }
-            posted((self.post_send)(self.qp, first, &mut refused))
-                .map_err(|error| (refused.as_ref().unwrap_or(&*first).wr_id, error))
+            posted((self.post_send)(self.qp, first, &mut refused)).map_err(|error| {
+                (
+                    (*if refused.is_null() { first } else { refused }).wr_id,
+                    error,
+                )
+            })
         };
         chain.clear();
         outcome

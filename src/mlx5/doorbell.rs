@@ -102,12 +102,12 @@ impl Doorbell {
         producer: RecordWord,
         write: impl FnOnce(*mut u64),
     ) {
-        // SAFETY: the cell is ours. Read apart like this, the turn is one instruction on memory. It
-        // comes before the fences, or the next post would wait for it behind them.
-        let half = unsafe { self.next_half.as_ptr().read_volatile() };
+        let half = self.next_half.get();
+        barrier::to_device();
+        // After that barrier the turn is one instruction on memory. After the next, the following
+        // post would have to wait for it.
         self.next_half
             .set(self.next_half.get().map_addr(|half| half ^ other_half));
-        barrier::to_device();
         // The record must be complete on its own: the device resumes from it if it drops a doorbell.
         // SAFETY: the caller vouches for the record.
         unsafe { record.write_volatile(producer.0) };

@@ -63,14 +63,11 @@ fn run(mut arguments: Arguments) -> Result<()> {
         arguments.implementation = all.filter(present).collect();
     }
     check_names(&arguments.op)?;
-    let mut rows: Vec<Row> = Vec::new();
-    for &implementation in &arguments.implementation {
-        rows.extend(measure::rows(
-            implementation,
-            &arguments.op,
-            arguments.ucx.as_deref(),
-        )?);
-    }
+    let plan = measure::Plan {
+        only: &arguments.op,
+        ucx: arguments.ucx.as_deref(),
+    };
+    let rows = plan.rows(&arguments.implementation)?;
     match arguments.json {
         true => writeln!(out, "{}", serde_json::to_string_pretty(&rows)?)?,
         false => writeln!(out, "{}", table::render(&rows))?,

@@ -1,10 +1,11 @@
 //! Runs an implementation twice, in processes of its own: under callgrind, and against the clock.
 
 use std::ffi::OsString;
+use std::panic::resume_unwind;
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
-use std::{env, fs};
+use std::{env, fs, thread};
 
 use anyhow::{Context, Result, ensure};
 use mlx5_direct_bench::{Implementation, Meter, ROUND};
@@ -59,20 +60,29 @@ fn instructions_in(dump: &Path) -> Result<f64> {
     Ok(total.context("callgrind wrote no total")?.trim().parse()?)
 }
 
-/// `ucx` is the prefix of conda-forge's UCX. Its rdma-core is newer than a distribution's, so
-/// libmlx5 at its best runs on that too.
-pub fn rows(
-    implementation: Implementation,
-    only: &[String],
-    ucx: Option<&Path>,
-) -> Result<Vec<Row>> {
-    let child = |mut command: Command, rounds: usize| -> Result<Vec<Timing>> {
+/// What to measure.
+pub struct Plan<'a> {
+    /// Operations; all if it is empty.
+    pub only: &'a [String],
+    /// The prefix of conda-forge's UCX. Its rdma-core is newer than a distribution's, so libmlx5 at
+    /// its best runs on that too.
+    pub ucx: Option<&'a Path>,
+}
+
+impl Plan<'_> {
+    fn run(
+        &self,
+        mut command: Command,
+        implementation: Implementation,
+        rounds: usize,
+    ) -> Result<Vec<Timing>> {
         command.args([
             format!("--impl={implementation}"),
             format!("--rounds={rounds}"),
         ]);
-        command.args(only.iter().map(|op| format!("--op={op}")));
-        if let (Implementation::Ucx | Implementation::VerbsWr, Some(prefix)) = (implementation, ucx)
+        command.args(self.only.iter().map(|op| format!("--op={op}")));
+        if let (Implementation::Ucx | Implementation::VerbsWr, Some(prefix)) =
+            (implementation, self.ucx)
         {
             command.env("LD_LIBRARY_PATH", prefix.join("lib"));
         }
@@ -85,30 +95,55 @@ pub fn rows(
             output.status
         );
         Ok(serde_json::from_slice(&output.stdout)?)
-    };
-    let (this, dumps) = (env::current_exe()?, tempfile::tempdir()?);
-    let mut destination = OsString::from("--callgrind-out-file=");
-    destination.push(dumps.path().join("dump"));
-    let mut callgrind = Command::new("valgrind");
-    callgrind
-        .args(["--quiet", "--tool=callgrind"])
-        .args(Meter::CALLGRIND_OPTIONS);
-    callgrind.arg(destination).arg(&this);
-    child(callgrind, COUNTED_ROUNDS)?;
+    }
 
-    let counted = |cut: usize| instructions_in(&dumps.path().join(format!("dump.{cut}")));
-    let overhead = counted(1)?;
-    let timings = child(Command::new(&this), TIMED_ROUNDS)?
-        .into_iter()
-        .enumerate();
-    let row = |(index, (op, ns)): (usize, Timing)| -> Result<Row> {
-        let instructions = (counted(2 * index + 3)? - overhead) / (COUNTED_ROUNDS * ROUND) as f64;
-        Ok(Row {
-            op,
-            implementation,
-            instructions: (instructions * 10.0).round() / 10.0,
-            ns: (ns * 100.0).round() / 100.0,
-        })
-    };
-    timings.map(row).collect()
+    /// Instructions per operation, for each case in turn.
+    fn count(&self, implementation: Implementation) -> Result<Vec<f64>> {
+        let dumps = tempfile::tempdir()?;
+        let mut destination = OsString::from("--callgrind-out-file=");
+        destination.push(dumps.path().join("dump"));
+        let mut callgrind = Command::new("valgrind");
+        callgrind
+            .args(["--quiet", "--tool=callgrind"])
+            .args(Meter::CALLGRIND_OPTIONS);
+        callgrind.arg(destination).arg(env::current_exe()?);
+        let cases = self.run(callgrind, implementation, COUNTED_ROUNDS)?.len();
+        let counted = |cut: usize| instructions_in(&dumps.path().join(format!("dump.{cut}")));
+        let (overhead, operations) = (counted(1)?, (COUNTED_ROUNDS * ROUND) as f64);
+        (0..cases)
+            .map(|case| Ok((counted(2 * case + 3)? - overhead) / operations))
+            .collect()
+    }
+
+    /// Counts are taken all at once, since load does not change them; times are taken alone.
+    pub fn rows(&self, implementations: &[Implementation]) -> Result<Vec<Row>> {
+        let counts: Vec<Vec<f64>> = thread::scope(|scope| {
+            let start = |&which: &Implementation| scope.spawn(move || self.count(which));
+            let running: Vec<_> = implementations.iter().map(start).collect();
+            running
+                .into_iter()
+                .map(|thread| thread.join().unwrap_or_else(|cause| resume_unwind(cause)))
+                .collect::<Result<_>>()
+        })?;
+        let mut rows: Vec<Row> = Vec::new();
+        for (&implementation, counts) in implementations.iter().zip(counts) {
+            let timings = self.run(
+                Command::new(env::current_exe()?),
+                implementation,
+                TIMED_ROUNDS,
+            )?;
+            rows.extend(
+                timings
+                    .into_iter()
+                    .zip(counts)
+                    .map(|((op, ns), instructions)| Row {
+                        op,
+                        implementation,
+                        instructions: (instructions * 10.0).round() / 10.0,
+                        ns: (ns * 100.0).round() / 100.0,
+                    }),
+            );
+        }
+        Ok(rows)
+    }
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::ledger::{Reporting, SendRecord};
 use super::receive::ReceiveRecord;
 use super::room::{Lease, Room};
-use super::source::{Entry, Source};
+use super::source::{Entry, Shortcut, Source};
 use super::{QpCore, Table};
 use crate::error::{Error, Result};
 use crate::memory::{Held, RawHeld};
@@ -239,9 +239,42 @@ impl CqCore {
         }
     }
 
-    /// Everything else: the fallback, errors, compression and the engine's own signals.
+    /// What [`take_plain`](Self::take_plain) leaves: on the fallback, everything.
     #[inline(never)]
     pub fn take_general(&self) -> Option<Report> {
+        loop {
+            match self.source.take_polled(
+                #[inline(always)]
+                |notice| self.settle_in_order(notice),
+            ) {
+                Shortcut::Taken((report, true)) => return Some(report),
+                Shortcut::Taken((_, false)) => {}
+                Shortcut::Empty => return None,
+                Shortcut::Closed => return self.take_any(),
+            }
+        }
+    }
+
+    /// Settles a success that finishes just one request, and tells whether that is to be reported.
+    #[inline(always)]
+    fn settle_in_order(&self, notice: &Notice) -> Option<(Report, bool)> {
+        let qp = self
+            .find(notice.details.qp)
+            .filter(|_| notice.fault.is_none())?;
+        if notice.is_receive {
+            let record = qp.receive.settle(notice.counter)?;
+            return Some((Report::receive(record, qp, notice.details, None), true));
+        }
+        let record = qp.send.ledger.pop_named(notice.counter)?;
+        Some((
+            Report::send(record, notice.details, None),
+            record.kind.is_reported(),
+        ))
+    }
+
+    /// Errors, compression, the engine's own signals, and entries that were taken out of turn.
+    #[inline(never)]
+    fn take_any(&self) -> Option<Report> {
         loop {
             let (report, qp) = match self.source.at(self.source.consumed())? {
                 Entry::Mark(Mark::Skip) => (None, None),

@@ -154,6 +154,20 @@ impl SendLedger {
         (counter < self.producer.get()).then(|| self.take(counter, cell))
     }
 
+    /// Takes the oldest request of the fallback out, if it is the one `named` and all is well.
+    #[inline(always)]
+    pub fn pop_named(&self, named: u16) -> Option<SendRecord> {
+        let (counter, cell) = self.oldest();
+        // One that no device finishes has to be announced when it becomes the oldest.
+        let next_needs_no_help =
+            self.records.at(counter + 1).get().kind.finisher == Finisher::Device;
+        (counter as u16 == named
+            && counter < self.producer.get()
+            && !self.failed.get()
+            && next_needs_no_help)
+            .then(|| self.take(counter, cell))
+    }
+
     /// The oldest request's counter, if no device will finish it.
     #[inline]
     pub fn oldest_without_device(&self) -> Option<u64> {

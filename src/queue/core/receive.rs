@@ -188,14 +188,14 @@ impl ReceiveQueue {
             Backend::SharedRing(ring) => ring.write(pieces(&data)) as u64,
             Backend::Verbs(receiver) => {
                 // SAFETY: passed on from the caller.
-                unsafe { receiver.post(counter as u16, pieces(&data)) }?;
+                unsafe { receiver.post(counter as u16, data.single(), pieces(&data)) }?;
                 counter
             }
             Backend::SharedVerbs(receiver, free) => {
                 let mut free = free.borrow_mut();
                 let slot = *free.last().ok_or(PostError::QueueFull)?;
                 // SAFETY: passed on from the caller.
-                unsafe { receiver.post(slot, pieces(&data)) }?;
+                unsafe { receiver.post(slot, data.single(), pieces(&data)) }?;
                 free.pop();
                 slot.into()
             }

@@ -203,7 +203,9 @@ impl SendQueue {
                     return Err(PostError::DirectPathOnly);
                 }
                 Backend::Fallback(sender) => {
-                    self.claim(1, Flags::empty())?;
+                    if counter >= self.lease_end.get() {
+                        self.claim(1, Flags::empty())?;
+                    }
                     if doorbell == Doorbell::Now && !sender.has_chain() {
                         return self.post_verbs(sender, counter, posting, size);
                     }

@@ -31,6 +31,12 @@ impl From<Cqe> for Entry {
     }
 }
 
+pub enum Shortcut<R> {
+    Taken(R),
+    Empty,
+    Closed,
+}
+
 /// What the provider has given and the user has not yet taken.
 struct Polled {
     poller: Poller,
@@ -123,13 +129,33 @@ impl Source {
         let index = (position - *consumed) as usize;
         if index >= entries.len() {
             // SAFETY: the ring is the provider's, and the poller was made to match the queue.
-            unsafe {
-                poller.poll(&self.verbs, |notice| {
-                    entries.push_back(Entry::Notice(notice))
-                })
-            };
+            entries.push_back(Entry::Notice(unsafe { poller.next(&self.verbs) }?));
         }
         entries.get(index).copied()
+    }
+
+    /// The fallback's short way: gives `take` the provider's next entry, unless others are ahead of
+    /// it. What `take` declines becomes the first entry.
+    #[inline(always)]
+    pub fn take_polled<R>(&self, take: impl FnOnce(&Notice) -> Option<R>) -> Shortcut<R> {
+        let Some(mut polled) = self
+            .polled
+            .as_ref()
+            .map(RefCell::borrow_mut)
+            .filter(|polled| polled.entries.is_empty())
+        else {
+            return Shortcut::Closed;
+        };
+        // SAFETY: as in `at`.
+        let Some(notice) = (unsafe { polled.poller.next(&self.verbs) }) else {
+            return Shortcut::Empty;
+        };
+        let Some(taken) = take(&notice) else {
+            polled.entries.push_back(Entry::Notice(notice));
+            return Shortcut::Closed;
+        };
+        polled.consumed += 1;
+        Shortcut::Taken(taken)
     }
 
     /// Moves past the first entry, which [`at`](Self::at) gave.
@@ -163,11 +189,9 @@ impl Source {
             poller, entries, ..
         } = &mut *polled.borrow_mut();
         // SAFETY: as in `at`.
-        while unsafe {
-            poller.poll(&self.verbs, |notice| {
-                entries.push_back(Entry::Notice(notice))
-            })
-        } {}
+        while let Some(notice) = unsafe { poller.next(&self.verbs) } {
+            entries.push_back(Entry::Notice(notice));
+        }
     }
 
     /// Makes up the entry for a fallback request that no device will finish. It goes first, ahead
