@@ -2,7 +2,8 @@
 //!
 //! It reads `objdump --disassemble --reloc --no-show-raw-insn` on standard input, and takes the
 //! architecture as its argument. The rules are those of `util/udma_barrier.h` and `post_send_db` in
-//! rdma-core. Stores to the stack are ignored, and no other may come inside a sequence.
+//! rdma-core. No other store may come inside a sequence, but those to the stack and the one that
+//! turns to the register's other half.
 //!
 //! | Sequence | aarch64 | x86-64 |
 //! |---|---|---|
@@ -77,6 +78,8 @@ struct Instruction {
 enum State {
     Idle,
     BeforeRecord,
+    /// Before the record too, after the exclusive or that turns to the register's other half.
+    Turning,
     AfterRecord,
     BeforeIndex,
     AfterIndex,
@@ -141,7 +144,9 @@ fn advance(
         }),
         (_, Effect::Flush) => Err("no ordered store of a doorbell record comes before this flush"),
 
-        (BeforeRecord, Effect::Store(4)) => finish(Sequence::Receive, AfterRecord),
+        (BeforeRecord, _) if instruction.text.starts_with("eor") => Ok(Turning),
+        (Turning, Effect::Store(8)) => Ok(BeforeRecord),
+        (BeforeRecord | Turning, Effect::Store(4)) => finish(Sequence::Receive, AfterRecord),
         (BeforeIndex, Effect::Store(4)) => finish(Sequence::ConsumerIndex, AfterIndex),
         (AfterIndex, Effect::Store(4)) => Ok(AfterArmRecord),
         (_, Effect::Store(4)) if !is_arm => Ok(AfterRecord),
