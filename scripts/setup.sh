@@ -16,6 +16,7 @@ build_packages=(
 )
 test_packages=(
     ibverbs-utils:libibverbs-utils
+    iproute2:iproute
     perftest:perftest
     valgrind:valgrind
     shellcheck:ShellCheck

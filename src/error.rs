@@ -19,6 +19,8 @@ pub enum ErrorKind {
     Address,
     /// The process may not pin that much memory.
     MemoryLock,
+    /// The process lacks a capability.
+    Permission,
     /// A size or count is past what the device or the library allows.
     Limit,
     /// An argument makes no sense, or does not belong with the others.

@@ -39,6 +39,7 @@
 //! | get memory | [`BufferPool`], [`Region`], [`DeviceMemory`], [`Window`] |
 //! | post and poll | [`Request`], [`Batch`], [`Completion`], [`Failed`] |
 //! | build a request ahead of time | [`Prepared`], [`Trigger`] |
+//! | send and receive Ethernet frames | [`packet`] |
 //! | manage memory yourself | [`Registration`], [`Sge`], [`QueuePair::post_raw`] |
 
 #[cfg(doctest)]
@@ -50,6 +51,7 @@ mod error;
 mod fallback;
 mod memory;
 mod mlx5;
+pub mod packet;
 mod queue;
 mod sys;
 mod verbs;
@@ -63,9 +65,10 @@ pub use memory::{
 };
 pub use queue::{
     Batch, Completion, CompletionQueue, ConnectOptions, CqOptions, Destination, Endpoint, Failed,
-    FallbackReason, Inline, MulticastGroup, Notify, Path, Payload, Poll, Prepared, QueuePair,
-    QueuePairBuilder, ReceiveBatch, Refused, Request, SafePayload, Sender, SharedReceiveQueue,
-    SharedReceiveQueueBuilder, Sink, Trigger, Worker, WorkerBuilder, XrcTarget, op, transport,
+    FallbackReason, FramePayload, Inline, MulticastGroup, Notify, Path, Payload, Poll, Prepared,
+    QueuePair, QueuePairBuilder, ReceiveBatch, Refused, Request, SafePayload, Sender,
+    SharedReceiveQueue, SharedReceiveQueueBuilder, Sink, Trigger, Worker, WorkerBuilder, XrcTarget,
+    op, transport,
 };
 pub use verbs::{
     AlternatePath, Clock, CqId, Device, DeviceInfo, Event, GidEntry, GidKind, GlobalRoute,

@@ -9,7 +9,7 @@ use crate::{
 };
 
 /// A kind's code is its position, so both lists only ever grow at the end.
-const QP_KINDS: [QpKind; 7] = [
+const QP_KINDS: [QpKind; 8] = [
     QpKind::Reliable,
     QpKind::Unreliable,
     QpKind::Datagram,
@@ -17,6 +17,7 @@ const QP_KINDS: [QpKind; 7] = [
     QpKind::XrcTarget,
     QpKind::DcInitiator,
     QpKind::DcTarget,
+    QpKind::Ethernet,
 ];
 const GID_KINDS: [Option<GidKind>; 4] = [
     None,

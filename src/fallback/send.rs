@@ -90,6 +90,10 @@ impl Sender {
             };
             match head.shape {
                 Shape::Plain => {}
+                Shape::Frame if work.opcode == Opcode::FrameWithChecksums => {
+                    (*to).send_flags |= sys::IBV_SEND_IP_CSUM
+                }
+                Shape::Frame => {}
                 Shape::Remote => {
                     (*to).wr.rdma.remote_addr = remote.address().get();
                     (*to).wr.rdma.rkey = remote.key().get();
@@ -339,7 +343,7 @@ fn inline_piece(bytes: &[u8]) -> sys::ibv_sge {
 fn opcode(opcode: Opcode) -> sys::ibv_wr_opcode {
     match opcode {
         // The queue refuses a NOP before it gets here.
-        Opcode::Send | Opcode::Nop => sys::IBV_WR_SEND,
+        Opcode::Send | Opcode::Frame | Opcode::FrameWithChecksums | Opcode::Nop => sys::IBV_WR_SEND,
         Opcode::SendImmediate => sys::IBV_WR_SEND_WITH_IMM,
         Opcode::SendInvalidate => sys::IBV_WR_SEND_WITH_INV,
         Opcode::Write => sys::IBV_WR_RDMA_WRITE,

@@ -14,7 +14,7 @@ pub use buffer::{Buffer, BufferError, Frozen};
 pub use device_memory::DeviceMemory;
 pub use held::{Held, Holdable, RawHeld};
 pub use list::BufferList;
-pub use mapping::MemoryOptions;
+pub use mapping::{Mapping, MemoryOptions};
 pub use pool::BufferPool;
 pub use region::{Exposure, PeerWritable, Region, RemoteRead, RemoteWrite, Slice, Windowed};
 pub use window::Window;

@@ -12,6 +12,8 @@ const SOLICITED: u8 = 0x02;
 const FORMAT: u8 = 0x0c;
 const COMPRESSED: u8 = 0x0c;
 
+const IP_AND_TRANSPORT_OK: u8 = 0x06;
+
 const SEND_DONE: u8 = 0;
 const SEND_ERROR: u8 = 13;
 const RECEIVE_ERROR: u8 = 14;
@@ -50,7 +52,9 @@ pub struct Cqe {
     pub(super) unused_head: [u8; 22],
     pub(super) source_lid: U16,
     pub(super) source: U32,
-    pub(super) unused_middle: [u8; 8],
+    /// Of an Ethernet frame: which of its headers are sound.
+    pub(super) checks: u8,
+    pub(super) unused_middle: [u8; 7],
     pub(super) immediate: U32,
     pub(super) unused_tag: [u8; 4],
     pub(super) byte_count: U32,
@@ -88,6 +92,12 @@ impl Cqe {
     #[inline(always)]
     pub fn is_plain_receive(&self) -> bool {
         self.op_own & (0xc0 | FORMAT) == 0
+    }
+
+    /// An Ethernet frame that was received, and not compressed.
+    #[inline(always)]
+    pub fn is_plain_frame(&self) -> bool {
+        self.op_own & !(OWNER | SOLICITED) == Arrival::SEND.0 << 4
     }
 
     pub fn mark(&self) -> Option<Mark> {
@@ -137,6 +147,7 @@ impl Cqe {
             source: self.source.get(),
             source_lid: Lid::new(self.source_lid.get()),
             timestamp: self.timestamp.get(),
+            checksums_valid: self.checks & IP_AND_TRANSPORT_OK == IP_AND_TRANSPORT_OK,
         }
     }
 

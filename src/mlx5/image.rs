@@ -1,22 +1,28 @@
 //! A WQE that is encoded ahead of time, and the place in a ring that is made ready for it.
 
 use std::array;
+use std::mem::offset_of;
 
-use super::SendRing;
 use super::doorbell::{Block, Doorbell, RecordWord, copy_lanes};
 use super::lane::{Lane, lane, or};
 use super::wqe::{self, Control, INLINE_FLAG, QpField, SEGMENTS_PER_BLOCK, Segment};
-use crate::work::{Flags, Size};
+use super::{SendRing, ethernet};
+use crate::work::{FRAME_LEAD, Flags};
 
 /// Control, an address vector and a remote address.
 const LONGEST_HEAD: usize = 5;
+
+/// Puts the inline count on a segment's boundary.
+const LEAD_ROOM: usize = 20;
+const COUNT_BYTES: usize = 4;
 
 /// A WQE with `N` bytes inline, but for what its ring adds: the counter and the queue pair.
 #[derive(Clone)]
 #[repr(C, align(16))]
 pub struct Image<const N: usize> {
     head: [Segment; LONGEST_HEAD],
-    count: u32,
+    /// Ends with what comes right before the payload: an inline count, or an Ethernet segment.
+    lead: [u8; LEAD_ROOM],
     pub payload: [u8; N],
     /// Fills the last segment.
     padding: [u8; 15],
@@ -24,12 +30,31 @@ pub struct Image<const N: usize> {
 
 impl<const N: usize> Image<N> {
     pub fn new(payload: [u8; N]) -> Self {
+        Self::after(&(N as u32 | INLINE_FLAG).to_be_bytes(), payload)
+    }
+
+    pub fn frame(payload: [u8; N], checksums: bool) -> Self {
+        Self::after(
+            &ethernet::lead(N as u32, checksums).to_le_bytes()[..FRAME_LEAD],
+            payload,
+        )
+    }
+
+    fn after(bytes: &[u8], payload: [u8; N]) -> Self {
+        let mut lead: [u8; LEAD_ROOM] = [0; LEAD_ROOM];
+        lead[LEAD_ROOM - bytes.len()..].copy_from_slice(bytes);
         Self {
             head: [[0; 2]; LONGEST_HEAD],
-            count: (N as u32 | INLINE_FLAG).to_be(),
+            lead,
             payload,
             padding: [0; 15],
         }
+    }
+
+    /// How many segments the payload takes, with the `lead` bytes before it.
+    #[inline(always)]
+    const fn payload_segments(lead: usize) -> usize {
+        if N == 0 { 0 } else { (lead + N).div_ceil(16) }
     }
 
     /// Sets segment `index` of those that come before the payload.
@@ -45,14 +70,19 @@ impl<const N: usize> Image<N> {
     /// Segment `index` of the WQE, if its first `head` come before the payload. Past its end, which
     /// the device ignores, it gives the last segment again: that is in a register already.
     #[inline(always)]
-    fn lane(&self, head: usize, index: usize) -> Lane {
-        let index = index.min(head + Size::inline(N).segments - 1);
-        let from_start = match index.checked_sub(head) {
-            None => index.min(LONGEST_HEAD - 1),
-            Some(inline) => LONGEST_HEAD + inline,
+    fn lane(&self, head: usize, lead: usize, index: usize) -> Lane {
+        let index = index.min(head + Self::payload_segments(lead) - 1);
+        let offset = match index.checked_sub(head) {
+            None => 16 * index.min(LONGEST_HEAD - 1),
+            Some(inline) => offset_of!(Self, payload) - lead + 16 * inline,
         };
         // SAFETY: the fields follow each other with no gap, and the padding completes a segment.
-        unsafe { (&raw const *self).cast::<Lane>().add(from_start).read() }
+        unsafe {
+            (&raw const *self)
+                .cast::<Lane>()
+                .byte_add(offset)
+                .read_unaligned()
+        }
     }
 }
 
@@ -101,12 +131,30 @@ impl<'a> Shot<'a> {
     /// and every earlier WQE is complete.
     #[inline(always)]
     pub unsafe fn fire<const N: usize>(&self, image: &Image<N>, head: usize) {
-        let segments = head + Size::inline(N).segments;
+        // SAFETY: passed on from the caller.
+        unsafe { self.fire_after(image, head, COUNT_BYTES) }
+    }
+
+    /// As [`fire`](Self::fire), for the image of a [`frame`](Image::frame).
+    ///
+    /// # Safety
+    /// As for `fire`.
+    #[inline(always)]
+    pub unsafe fn fire_frame<const N: usize>(&self, image: &Image<N>) {
+        // SAFETY: passed on from the caller.
+        unsafe { self.fire_after(image, 1, FRAME_LEAD) }
+    }
+
+    /// # Safety
+    /// As for [`fire`](Self::fire).
+    #[inline(always)]
+    unsafe fn fire_after<const N: usize>(&self, image: &Image<N>, head: usize, lead: usize) {
+        let segments = head + Image::<N>::payload_segments(lead);
         let blocks = wqe::blocks(segments);
         let lanes_of = |block: usize| -> [Lane; SEGMENTS_PER_BLOCK] {
             array::from_fn(|index| match SEGMENTS_PER_BLOCK * block + index {
-                0 => or(image.lane(head, 0), self.control),
-                index => image.lane(head, index),
+                0 => or(image.lane(head, lead, 0), self.control),
+                index => image.lane(head, lead, index),
             })
         };
         let first = lanes_of(0);

@@ -40,14 +40,17 @@ fn load(bytes: &[u8]) -> u128 {
 
 /// Gives nothing for no bytes.
 #[inline(always)]
-pub fn contiguous(bytes: &[u8], mut put: impl FnMut(Segment)) {
-    if bytes.is_empty() {
-        return;
+pub fn contiguous(bytes: &[u8], put: impl FnMut(Segment)) {
+    if !bytes.is_empty() {
+        after::<COUNT_BYTES>(count(bytes.len() as u32), bytes, put);
     }
-    let (head, rest) = bytes.split_at(bytes.len().min(16 - COUNT_BYTES));
-    put(segment(
-        count(bytes.len() as u32) | load(head) << (8 * COUNT_BYTES),
-    ));
+}
+
+/// Gives the `LEAD` bytes of `lead`, then `bytes`.
+#[inline(always)]
+pub fn after<const LEAD: usize>(lead: u128, bytes: &[u8], mut put: impl FnMut(Segment)) {
+    let (head, rest) = bytes.split_at(bytes.len().min(16 - LEAD));
+    put(segment(lead | load(head) << (8 * LEAD)));
     let (whole, tail) = rest.as_chunks::<16>();
     for chunk in whole {
         put(segment(u128::from_le_bytes(*chunk)));
@@ -59,11 +62,16 @@ pub fn contiguous(bytes: &[u8], mut put: impl FnMut(Segment)) {
 
 /// `len` is the sum of the parts' lengths.
 #[inline]
-pub fn gathered(parts: &[&[u8]], len: u32, mut put: impl FnMut(Segment)) {
-    if len == 0 {
-        return;
+pub fn gathered(parts: &[&[u8]], len: u32, put: impl FnMut(Segment)) {
+    if len != 0 {
+        parts_after(count(len), COUNT_BYTES, parts, put);
     }
-    let (mut pending, mut filled) = (count(len), COUNT_BYTES);
+}
+
+/// Gives the first `lead_len` bytes of `lead`, which are fewer than 16, then the parts.
+#[inline]
+pub fn parts_after(lead: u128, lead_len: usize, parts: &[&[u8]], mut put: impl FnMut(Segment)) {
+    let (mut pending, mut filled) = (lead, lead_len);
     for mut part in parts.iter().copied() {
         while !part.is_empty() {
             let (taken, rest) = part.split_at(part.len().min(16 - filled));

@@ -6,6 +6,7 @@ pub mod barrier;
 mod cq;
 mod cqe;
 mod doorbell;
+mod ethernet;
 mod image;
 mod inline;
 mod lane;

@@ -3,10 +3,10 @@
 use std::rc::Rc;
 
 use super::doorbell::{Block, Doorbell, RecordWord, copy_lanes, copy_words};
-use super::inline;
 use super::lane::{Lane, lane};
 use super::wqe::{self, Control, QpField, SEGMENTS_PER_BLOCK, Segment};
-use crate::work::{Contents, Data, Flags, Place, QpNumber, Shape, Size, Work, Wrap};
+use super::{ethernet, inline};
+use crate::work::{Contents, Data, Flags, Opcode, Place, QpNumber, Shape, Size, Work, Wrap};
 
 /// The memory of a send queue. Its owner counts what is in it.
 ///
@@ -247,13 +247,28 @@ impl<D: Data> Wqe<'_, D> {
         }
     }
 
-    /// Gives `put` every segment after the control segment.
+    /// As [`body`](Self::body), for a request of any shape.
+    ///
+    /// # Safety
+    /// A frame is no shorter than its inlined header. One in registered memory is a single piece that
+    /// the CPU may read.
+    #[inline(always)]
+    pub unsafe fn any_body(&self, put: impl FnMut(Segment)) {
+        if self.shape != Shape::Frame {
+            return self.body(put);
+        }
+        let checksums = self.work.opcode == Opcode::FrameWithChecksums;
+        // SAFETY: passed on from the caller.
+        unsafe { ethernet::frame(self.data.contents(), self.size.bytes, checksums, put) }
+    }
+
+    /// Gives `put` every segment after the control segment, of a request that is not a frame.
     #[inline(always)]
     pub fn body(&self, mut put: impl FnMut(Segment)) {
         for &segment in self.route {
             put(segment);
         }
-        if self.shape != Shape::Plain {
+        if matches!(self.shape, Shape::Remote | Shape::Atomic) {
             put(wqe::remote(self.work.remote));
         }
         if self.shape == Shape::Atomic {
@@ -279,7 +294,7 @@ impl<D: Data> Wqe<'_, D> {
 pub const fn overhead(shape: Shape, route_segments: usize) -> usize {
     route_segments
         + match shape {
-            Shape::Plain => 1,
+            Shape::Plain | Shape::Frame => 1,
             Shape::Remote => 2,
             Shape::Atomic => 3,
         }

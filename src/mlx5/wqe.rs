@@ -44,7 +44,7 @@ pub const fn opcode(opcode: Opcode) -> u8 {
         Opcode::SendInvalidate => 0x01,
         Opcode::Write => 0x08,
         Opcode::WriteImmediate => 0x09,
-        Opcode::Send => 0x0a,
+        Opcode::Send | Opcode::Frame | Opcode::FrameWithChecksums => 0x0a,
         Opcode::SendImmediate => 0x0b,
         Opcode::Read => 0x10,
         Opcode::CompareSwap => 0x11,

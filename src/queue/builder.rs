@@ -6,15 +6,17 @@ use std::rc::Rc;
 
 use super::connection::{Connection, Identity, random_word};
 use super::core::{CqCore, QpCore, QpSizes, ReceiveQueue};
-use super::transport::{Datagram, DcTarget, Receives, Sends, Transport};
+use super::transport::{Datagram, DcTarget, Ethernet, Receives, Sends, Transport};
 use super::worker::WorkerCore;
 use super::{CompletionQueue, ConnectOptions, QueuePair, SharedReceiveQueue, Worker};
 use crate::error::{Error, ErrorKind, Result};
-use crate::verbs::{Qp, QpCapacity, QpKind, QpSpec};
+use crate::verbs::{Device, Qp, QpCapacity, QpKind, QpSpec};
 use crate::work::{DcKey, GidIndex, Limits, PortNumber, QKey};
 
 /// What is tried when the user has not chosen: some devices take little inline, or nothing.
 const DEFAULT_INLINE: [usize; 3] = [64, 32, 0];
+/// The longest frame whose WQE still goes through BlueFlame.
+const DEFAULT_INLINE_FRAME: usize = 226;
 const DEFAULT_QKEY: QKey = QKey::new(0x1111_1111);
 /// The 16-bit ring counters must be able to tell every request that is under way apart.
 const DEEPEST: usize = 1 << 15;
@@ -39,6 +41,8 @@ pub struct QueuePairBuilder<T> {
     qkey: QKey,
     dc_key: Option<DcKey>,
     options: ConnectOptions,
+    /// Of an Ethernet queue pair: its interface's device, and the longest frame.
+    interface: Option<(Device, usize)>,
     transport: PhantomData<T>,
 }
 
@@ -60,6 +64,7 @@ impl<T: Transport> QueuePairBuilder<T> {
             qkey: DEFAULT_QKEY,
             dc_key: None,
             options: ConnectOptions::new(),
+            interface: None,
             transport: PhantomData,
         }
     }
@@ -99,7 +104,13 @@ impl<T: Transport> QueuePairBuilder<T> {
         self.check()?;
         let context = self.worker.domain.protection().context();
         let identity = Identity {
-            local: context.local_port(self.port, self.gid_index)?,
+            local: match (&self.interface, self.port) {
+                (Some((device, _)), Some(port)) => {
+                    self.worker.check_on(device)?;
+                    context.ethernet_port(port)?
+                }
+                _ => context.local_port(self.port, self.gid_index)?,
+            },
             pkey_index: self.pkey_index,
             qkey: self.qkey,
             dc_key: match (T::KIND, self.dc_key) {
@@ -110,8 +121,9 @@ impl<T: Transport> QueuePairBuilder<T> {
         };
         let (qp, granted, inline) = self.create(identity.dc_key)?;
         let port = &identity.local.info;
-        let message_bytes = match T::KIND {
-            QpKind::Datagram => port.mtu.bytes(),
+        let message_bytes = match (T::KIND, &self.interface) {
+            (QpKind::Datagram, _) => port.mtu.bytes(),
+            (_, Some((_, longest_frame))) => *longest_frame,
             _ => port.max_message_bytes.min(i32::MAX as usize),
         };
         let sizes = QpSizes {
@@ -224,6 +236,11 @@ impl<T: Transport> QueuePairBuilder<T> {
             Ok((qp, granted, inline))
         };
         let [first, smaller @ ..] = DEFAULT_INLINE;
+        let first = if T::KIND == QpKind::Ethernet {
+            DEFAULT_INLINE_FRAME
+        } else {
+            first
+        };
         let mut created = attempt(self.max_inline.unwrap_or(first));
         for inline in smaller {
             let too_much = created
@@ -244,7 +261,8 @@ impl<T: Sends> QueuePairBuilder<T> {
         self
     }
 
-    /// The most bytes that one request carries inline. The default is 64 where the device allows it.
+    /// The most bytes that one request carries inline. The default is 64, or for an Ethernet frame
+    /// 226, where the device allows it.
     pub fn max_inline(mut self, bytes: usize) -> Self {
         self.max_inline = Some(bytes);
         self
@@ -288,6 +306,21 @@ impl QueuePairBuilder<Datagram> {
     pub fn qkey(mut self, key: QKey) -> Self {
         self.qkey = key;
         self
+    }
+}
+
+impl QueuePairBuilder<Ethernet> {
+    pub(crate) fn ethernet(
+        worker: &Worker,
+        cq: &CompletionQueue,
+        (device, port): (&Device, PortNumber),
+        longest_frame: usize,
+    ) -> Self {
+        Self {
+            port: Some(port),
+            interface: Some((device.clone(), longest_frame)),
+            ..Self::new(worker, &cq.core)
+        }
     }
 }
 

@@ -133,7 +133,7 @@ impl Connection {
         self.advance(QpState::Init, &settings)?;
         match self.qp.kind() {
             QpKind::DcTarget => self.advance(QpState::ReadyToReceive, &settings),
-            QpKind::Datagram | QpKind::DcInitiator => {
+            QpKind::Datagram | QpKind::DcInitiator | QpKind::Ethernet => {
                 self.advance(QpState::ReadyToReceive, &settings)?;
                 self.advance(QpState::ReadyToSend, &settings)
             }

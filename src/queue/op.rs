@@ -14,6 +14,9 @@ pub trait Op: sealed::Op {}
 /// A kind of request that can use up one of the peer's receives: [`Send`] or [`Write`].
 pub trait Message: Op {}
 
+/// A kind of request that can be [`Prepared`](crate::Prepared).
+pub trait Preparable: Op {}
+
 macro_rules! ops {
     ($($(#[$doc:meta])* $name:ident: $shape:ident;)*) => {$(
         $(#[$doc])*
@@ -41,7 +44,12 @@ ops! {
     Atomic: Atomic;
     /// A request that does nothing.
     Nop: Plain;
+    /// An Ethernet frame.
+    Frame: Frame;
 }
 
 impl Message for Send {}
 impl Message for Write {}
+impl Preparable for Send {}
+impl Preparable for Write {}
+impl Preparable for Frame {}

@@ -61,6 +61,16 @@ pub trait Inline: SafePayload<Error = PostError> {}
 #[diagnostic::on_unimplemented(message = "the device cannot write into a `{Self}`")]
 pub trait Sink: Payload + sealed::Sink {}
 
+/// A [`Payload`] that can be an Ethernet frame: inline bytes, or one piece whose first bytes the CPU
+/// can read. An [`Sge`] must therefore have an address of this process, and not an offset.
+#[diagnostic::on_unimplemented(message = "a `{Self}` cannot be sent as an Ethernet frame")]
+pub trait FramePayload: Payload {}
+
+impl<P: Inline> FramePayload for P {}
+impl FramePayload for Buffer {}
+impl FramePayload for Frozen {}
+impl FramePayload for Sge {}
+
 /// A refused post, with the payload that it would have taken.
 #[non_exhaustive]
 pub struct Refused<P> {

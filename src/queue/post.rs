@@ -65,7 +65,8 @@ impl<T: Sends> QueuePair<T> {
     ///
     /// # Safety
     /// Until the request has finished, the memory of each [`Sge`](crate::Sge) stays registered
-    /// under its key; nothing writes what the device reads, or uses what it writes. A request has
+    /// under its key; nothing writes what the device reads, or uses what it writes; and
+    /// that of a frame is readable at its address. A request has
     /// finished once it or a later one of this queue pair has yielded a completion, or once the
     /// queue pair has been reset or dropped.
     #[inline(always)]

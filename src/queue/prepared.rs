@@ -7,14 +7,14 @@ use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 
 use super::core::{Armed, Posting, SendQueue, Template};
-use super::op::{self, Message};
+use super::op::{self, Preparable};
 use super::transport::{Carries, KeptAddressee, Reaches, Sends};
 use super::{Destination, QueuePair, Request};
 use crate::memory::RawHeld;
 use crate::verbs::QpKind;
 use crate::work::{PostError, RemoteAddress, SrqNumber, cold_path};
 
-/// A send or write of `N` inline bytes whose WQE is already encoded.
+/// A send, write or frame of `N` inline bytes whose WQE is already encoded.
 ///
 /// It belongs to no queue pair and takes no room in one, so any number can be ready. Each can be
 /// fired any number of times, in any order, between ordinary posts.
@@ -36,7 +36,7 @@ pub struct Prepared<O, const N: usize, D = ()> {
 
 macro_rules! prepare {
     ($([$($generic:tt)*] $lent:ty => $kept:ty, |$destination:ident| $keep:expr;)*) => {$(
-        impl<O: Message, const N: usize, $($generic)*> Request<O, &[u8; N], $lent> {
+        impl<O: Preparable, const N: usize, $($generic)*> Request<O, &[u8; N], $lent> {
             /// Encodes it, with a copy of its payload, to be fired later.
             pub fn prepare(self) -> Prepared<O, N, $kept> {
                 let $destination = self.destination;
@@ -113,7 +113,7 @@ impl<O, const N: usize, D> fmt::Debug for Prepared<O, N, D> {
 impl<T: Sends> QueuePair<T> {
     /// Posts `request` as it stands now, and rings its doorbell.
     #[inline(always)]
-    pub fn fire<'r, O: Message, const N: usize, D: KeptAddressee>(
+    pub fn fire<'r, O: Preparable, const N: usize, D: KeptAddressee>(
         &mut self,
         request: &'r Prepared<O, N, D>,
     ) -> Result<(), PostError>
@@ -179,7 +179,7 @@ impl<T: Sends> Trigger<'_, T> {
     /// deferred batch or a change to a window, it is an ordinary post, which the completion queue
     /// may have no room for.
     #[inline(always)]
-    pub fn fire<'r, O: Message, const N: usize, D: KeptAddressee>(
+    pub fn fire<'r, O: Preparable, const N: usize, D: KeptAddressee>(
         self,
         request: &'r Prepared<O, N, D>,
     ) -> Result<(), PostError>

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 
 use super::op::{self, Message};
 use super::transport::Addressee;
-use super::{Payload, Sink};
+use super::{FramePayload, Payload, Sink};
 use crate::work::{Flags, Opcode, RemoteAddress, RemoteKey, Work};
 
 /// A request of the kind `O`, with the payload `P` and the destination `D`.
@@ -107,6 +107,21 @@ impl<P: Sink> Request<op::Atomic, P> {
         let mut work = Work::new(Opcode::CompareSwap, remote);
         (work.operand, work.compare) = (new, expected);
         Self::new(work, result)
+    }
+}
+
+impl<P: FramePayload> Request<op::Frame, P> {
+    /// Sends `frame`, from its destination's MAC address on. The device pads it and adds the CRC.
+    #[inline(always)]
+    pub fn frame(frame: P) -> Self {
+        Self::new(Work::new(Opcode::Frame, RemoteAddress::NONE), frame)
+    }
+
+    /// Has the device fill in the IPv4 header's checksum, and that of UDP or TCP.
+    #[inline(always)]
+    pub fn checksums(mut self) -> Self {
+        self.work.opcode = Opcode::FrameWithChecksums;
+        self
     }
 }
 

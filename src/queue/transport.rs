@@ -54,6 +54,8 @@ transports! {
     Dc: DcInitiator;
     /// The end of DC that initiators reach. It only receives.
     DcTarget: DcTarget;
+    /// The sending of raw Ethernet frames. See [`packet`](crate::packet).
+    Ethernet: Ethernet;
 }
 
 /// A transport that has a send queue.
@@ -123,7 +125,7 @@ macro_rules! implement {
 }
 
 implement! {
-    Sends: Reliable, Unreliable, Datagram, Xrc, Dc;
+    Sends: Reliable, Unreliable, Datagram, Xrc, Dc, Ethernet;
     Receives: Reliable, Unreliable, Datagram;
     Connected: Reliable, Unreliable, Xrc;
     Paired: Reliable, Unreliable;
@@ -133,7 +135,8 @@ implement! {
     Carries<op::Read>: Reliable, Xrc, Dc;
     Carries<op::Atomic>: Reliable, Xrc, Dc;
     Carries<op::Nop>: Reliable, Unreliable;
-    Reaches<()>: Reliable, Unreliable;
+    Carries<op::Frame>: Ethernet;
+    Reaches<()>: Reliable, Unreliable, Ethernet;
     Reaches<&Destination<Datagram>>: Datagram;
     Reaches<&Destination<Dc>>: Dc;
     Reaches<SrqNumber>: Xrc;

@@ -2,6 +2,7 @@
 
 use std::cell::{OnceCell, RefCell};
 use std::rc::Rc;
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::{env, fmt};
 
@@ -15,7 +16,7 @@ use super::{
 use crate::error::{Error, Result};
 use crate::memory::{Buffer, BufferPool};
 use crate::mlx5::Doorbell;
-use crate::verbs::{ProtectionDomain, ThreadDomain};
+use crate::verbs::{Device, ProtectionDomain, ThreadDomain};
 use crate::work::{PostError, Sge};
 
 /// libmlx5 signs WQEs if one of these has any value, and does not say so in a queue's layout.
@@ -70,6 +71,15 @@ pub struct WorkerCore {
 impl WorkerCore {
     pub fn is_direct(&self) -> bool {
         self.fallback.is_none()
+    }
+
+    pub fn check_on(&self, device: &Device) -> Result<()> {
+        match Arc::ptr_eq(self.domain.protection().context(), device.context()) {
+            true => Ok(()),
+            false => Err(Error::invalid(
+                "the worker was made on another `Device` than the interface's; use `Worker::new(&interface)`",
+            )),
+        }
     }
 
     /// A place for the results of atomics that nobody wants. The first call registers it.
@@ -138,6 +148,11 @@ impl Worker {
         } else {
             Path::Verbs
         }
+    }
+
+    /// Refuses a `device` that is not the one that the worker was made on.
+    pub(crate) fn check_on(&self, device: &Device) -> Result<()> {
+        self.core.check_on(device)
     }
 
     /// Why it is not on the direct path, if it is not.

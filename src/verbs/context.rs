@@ -1,7 +1,9 @@
 //! Finding and opening devices.
 
-use std::ffi::{CStr, c_int};
+use std::ffi::{CStr, OsStr, c_int};
 use std::os::fd::BorrowedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::{io, slice};
 
 use super::event::EventQueue;
@@ -123,6 +125,12 @@ impl Context {
 
     pub fn name(&self) -> &str {
         &self.info.name
+    }
+
+    pub fn sysfs_path(&self) -> PathBuf {
+        // SAFETY: an open context keeps its device, whose path is terminated.
+        let path = unsafe { CStr::from_ptr((*(*self.as_ptr()).device).ibdev_path.as_ptr()) };
+        OsStr::from_bytes(path.to_bytes()).into()
     }
 }
 

@@ -262,11 +262,43 @@ impl Context {
             .into_iter()
             .min_by_key(|port| port.state != PortState::Active)
             .ok_or_else(|| Error::unsupported(format!("{} has no port", self.name())))?;
+        self.check_active(&info)?;
+        let gid = self.choose_gid(&info, gid)?;
+        Ok(LocalPort { info, gid })
+    }
+
+    /// An active port for raw Ethernet, which needs no GID.
+    pub fn ethernet_port(&self, port: PortNumber) -> Result<LocalPort> {
+        let info = self.port(port)?;
+        self.check_ethernet(&info)?;
+        self.check_active(&info)?;
+        let (index, gid, kind) = (GidIndex::default(), Gid::default(), GidKind::RoceV2);
+        Ok(LocalPort {
+            info,
+            gid: GidEntry {
+                index,
+                gid,
+                kind,
+                interface_index: Default::default(),
+            },
+        })
+    }
+
+    pub fn check_ethernet(&self, info: &PortInfo) -> Result<()> {
+        match info.link_layer {
+            LinkLayer::Ethernet => Ok(()),
+            LinkLayer::InfiniBand => Err(Error::unsupported(format!(
+                "{} port {} is InfiniBand, and raw Ethernet needs an Ethernet port; switch a VPI card \
+                 with `mlxconfig set LINK_TYPE_P{1}=ETH`, or the soft NIC with MLX5_SOFTNIC_LINK=roce",
+                self.name(),
+                info.number
+            ))),
+        }
+    }
+
+    fn check_active(&self, info: &PortInfo) -> Result<()> {
         let remedy = match (info.state, info.link_layer) {
-            (PortState::Active, _) => {
-                let gid = self.choose_gid(&info, gid)?;
-                return Ok(LocalPort { info, gid });
-            }
+            (PortState::Active, _) => return Ok(()),
             (PortState::Down, LinkLayer::Ethernet) => {
                 "down; check the cable, and bring its interface up with `ip link set IFACE up`"
             }

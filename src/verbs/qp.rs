@@ -32,6 +32,8 @@ pub enum QpKind {
     DcInitiator,
     /// The receiving end of the dynamically connected transport.
     DcTarget,
+    /// Raw Ethernet.
+    Ethernet,
 }
 
 impl QpKind {
@@ -40,6 +42,7 @@ impl QpKind {
             Self::Reliable => sys::IBV_QPT_RC,
             Self::Unreliable => sys::IBV_QPT_UC,
             Self::Datagram => sys::IBV_QPT_UD,
+            Self::Ethernet => sys::IBV_QPT_RAW_PACKET,
             Self::XrcSender => sys::IBV_QPT_XRC_SEND,
             Self::XrcTarget => sys::IBV_QPT_XRC_RECV,
             Self::DcInitiator | Self::DcTarget => sys::IBV_QPT_DRIVER,
@@ -50,7 +53,7 @@ impl QpKind {
     /// size every entry for a window bind, and so double the ring.
     fn widest_requests(self, has_atomics: bool) -> u32 {
         match self {
-            Self::Datagram => sys::IBV_QP_EX_WITH_SEND,
+            Self::Datagram | Self::Ethernet => sys::IBV_QP_EX_WITH_SEND,
             Self::Unreliable => sys::IBV_QP_EX_WITH_RDMA_WRITE,
             _ if has_atomics => sys::IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD,
             _ => sys::IBV_QP_EX_WITH_RDMA_WRITE,
@@ -366,6 +369,9 @@ fn mlx5(spec: &QpSpec<'_>) -> sys::mlx5dv_qp_init_attr {
 fn creation_error(spec: &QpSpec<'_>, cause: std::io::Error) -> Error {
     let (device, wanted) = (spec.domain.protection().context().name(), &spec.capacity);
     let action = format_args!("ibv_create_qp for a {:?} queue pair on {device}", spec.kind);
+    if spec.kind == QpKind::Ethernet && cause.raw_os_error() == Some(libc::EPERM) {
+        return super::flow::explain_permission(Error::os(action, cause));
+    }
     let error = pinning_error(action, cause);
     if error.os_error() != Some(libc::EINVAL) {
         return error;

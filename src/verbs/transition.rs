@@ -19,12 +19,15 @@ const CONNECTION: u32 = ROUTE | MTU | PEER | RECEIVE_PSN;
 
 /// The masks that a transition requires and those that it also allows; `None` if there is none.
 fn rule(kind: QpKind, from: QpState, to: QpState) -> Option<(u32, u32)> {
-    use QpKind::{Datagram, DcInitiator, DcTarget, Reliable, Unreliable, XrcSender, XrcTarget};
+    use QpKind::{
+        Datagram, DcInitiator, DcTarget, Ethernet, Reliable, Unreliable, XrcSender, XrcTarget,
+    };
     use QpState::{Drained, Error, Init, ReadyToReceive, ReadyToSend, Reset, SendError};
 
     let at_init = match kind {
         Datagram => PKEY | PORT | QKEY,
         DcInitiator => PKEY | PORT,
+        Ethernet => PORT,
         _ => PKEY | PORT | ACCESS,
     };
     let while_running = match kind {
@@ -32,6 +35,7 @@ fn rule(kind: QpKind, from: QpState, to: QpState) -> Option<(u32, u32)> {
         Unreliable | XrcSender => ACCESS | ALTERNATE | MIGRATION,
         Reliable | XrcTarget => ACCESS | ALTERNATE | MIGRATION | RNR_TIMER,
         DcInitiator | DcTarget => RNR_TIMER,
+        Ethernet => 0,
     };
     Some(match (from, to, kind) {
         (Reset, Init, _) => (at_init, 0),
@@ -39,6 +43,7 @@ fn rule(kind: QpKind, from: QpState, to: QpState) -> Option<(u32, u32)> {
         (_, _, DcTarget) | (Reset, Error, _) => return None,
         (_, Reset | Error, _) => (0, 0),
         (Init, Init, _) => (0, at_init),
+        (Init, ReadyToReceive, Ethernet) | (ReadyToReceive, ReadyToSend, Ethernet) => (0, 0),
         (Init, ReadyToReceive, Datagram) => (0, PKEY | QKEY),
         (Init, ReadyToReceive, DcInitiator) => (MTU, PKEY | ROUTE),
         (Init, ReadyToReceive, Unreliable | XrcSender) => (CONNECTION, ALTERNATE | ACCESS | PKEY),

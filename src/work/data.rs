@@ -80,6 +80,26 @@ impl Size {
     }
 }
 
+/// How many bytes of an Ethernet segment come before the frame.
+pub const FRAME_LEAD: usize = 14;
+/// How much of a frame in registered memory is copied into the WQE, and so the shortest frame.
+pub const INLINED_HEADER: u32 = 18;
+
+impl Size {
+    /// The same bytes as an Ethernet frame, whose Ethernet segment is counted in.
+    #[inline(always)]
+    pub const fn as_frame(self, is_inline: bool) -> Self {
+        let inlined = if is_inline {
+            self.bytes
+        } else {
+            INLINED_HEADER
+        };
+        let segments =
+            (FRAME_LEAD + inlined as usize).div_ceil(16) + (self.bytes > inlined) as usize;
+        Self { segments, ..self }
+    }
+}
+
 pub enum Contents<'a, I> {
     Inline(&'a [u8]),
     Gathered(&'a [&'a [u8]]),

@@ -56,6 +56,8 @@ pub struct Details {
     pub source: u32,
     pub source_lid: Lid,
     pub timestamp: u64,
+    /// Of an Ethernet frame.
+    pub checksums_valid: bool,
 }
 
 impl Details {
@@ -71,6 +73,7 @@ impl Details {
             source: 0,
             source_lid: Lid::new(0),
             timestamp: 0,
+            checksums_valid: false,
         }
     }
 }

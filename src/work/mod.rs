@@ -9,7 +9,7 @@ mod remote;
 mod request;
 mod status;
 
-pub use data::{Contents, Data, Limits, NoData, Sge, Size};
+pub use data::{Contents, Data, FRAME_LEAD, INLINED_HEADER, Limits, NoData, Sge, Size};
 pub use entry::{Arrival, Details, Fault, Notice, Operation};
 pub use ids::{
     Address, DcKey, Gid, GidIndex, Lid, LocalKey, PKey, PortNumber, Psn, QKey, QpNumber, RemoteKey,

@@ -27,6 +27,9 @@ pub enum PostError {
         /// The most bytes in one message.
         limit: u32,
     },
+    /// An Ethernet frame is shorter than the 18 bytes that the device needs in the WQE.
+    #[error("an Ethernet frame must have at least 18 bytes")]
+    FrameTooShort,
     /// A gather or scatter list has more pieces than the queue was built for.
     #[error("the list has more than {limit} pieces; raise `max_gather` or `max_scatter`")]
     TooManyPieces {

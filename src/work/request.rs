@@ -15,6 +15,8 @@ pub enum Opcode {
     FetchAdd,
     CompareSwap,
     Nop,
+    Frame,
+    FrameWithChecksums,
 }
 
 impl Opcode {
@@ -22,6 +24,7 @@ impl Opcode {
     pub const fn operation(self) -> Operation {
         match self {
             Self::Send | Self::SendImmediate | Self::SendInvalidate => Operation::Send,
+            Self::Frame | Self::FrameWithChecksums => Operation::Send,
             Self::Write | Self::WriteImmediate => Operation::Write,
             Self::Read => Operation::Read,
             Self::FetchAdd => Operation::FetchAdd,
@@ -37,6 +40,8 @@ pub enum Shape {
     Plain,
     Remote,
     Atomic,
+    /// No operands, and a payload that begins inside an Ethernet segment.
+    Frame,
 }
 
 bitflags::bitflags! {

@@ -149,6 +149,7 @@ impl Head {
             Shape::Plain => Opcode::SendImmediate,
             Shape::Remote => Opcode::WriteImmediate,
             Shape::Atomic => Opcode::CompareSwap,
+            Shape::Frame => Opcode::Frame,
         };
         let remote = RemoteAddress::new(Address::new(rng.u64(..)), RemoteKey::new(rng.u32(..)));
         Work {

@@ -80,7 +80,7 @@ impl SendQueue {
         &self,
         first: &Posting<O, A, D>,
     ) -> Result<(), PostError> {
-        let size = first.data.measure(&self.limits)?;
+        let size = first.measure(&self.limits)?;
         let blocks = match self.backend {
             Backend::Direct(_) => first.blocks(size) as u64 + 1,
             _ => 2,

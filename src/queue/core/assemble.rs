@@ -44,7 +44,8 @@ impl QpCore {
         let receive = match shared {
             Some(queue) => queue,
             None => {
-                let (backend, depth) = receive_backend(qp, sizes, &receive_cq)?;
+                let (backend, depth) =
+                    receive_backend(qp, sizes.receive_depth, sizes.scatter, &receive_cq)?;
                 Rc::new(ReceiveQueue::new(
                     backend,
                     depth,
@@ -119,21 +120,27 @@ fn send_backend(qp: &Qp, sizes: &QpSizes, cq: &CqCore) -> Result<(SendBackend, u
     Ok((SendBackend::Direct(ring), blocks))
 }
 
-fn receive_backend(qp: &Qp, sizes: &QpSizes, cq: &CqCore) -> Result<(ReceiveBackend, usize)> {
-    if sizes.receive_depth == 0 {
+/// Gives the depth that it has as well.
+pub fn receive_backend(
+    qp: &Qp,
+    depth: usize,
+    scatter: usize,
+    cq: &CqCore,
+) -> Result<(ReceiveBackend, usize)> {
+    if depth == 0 {
         return Ok((ReceiveBackend::Absent, 0));
     }
     if !cq.worker.is_direct() {
         // SAFETY: every post requires that the queue pair is live.
-        let receiver = unsafe { Receiver::own(qp, sizes.scatter) };
-        return Ok((ReceiveBackend::Verbs(receiver), sizes.receive_depth));
+        let receiver = unsafe { Receiver::own(qp, scatter) };
+        return Ok((ReceiveBackend::Verbs(receiver), depth));
     }
     let layout = qp.layout()?;
     check_ring(
         "receive ring",
         layout.rq.wqe_cnt,
         layout.rq.stride,
-        16 * sizes.scatter,
+        16 * scatter,
     )?;
     let (depth, stride) = (layout.rq.wqe_cnt as usize, layout.rq.stride as usize);
     // SAFETY: libmlx5 never posts to this ring. The first word of the record is the receive queue's.

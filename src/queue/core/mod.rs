@@ -21,10 +21,11 @@ mod source;
 mod table;
 mod window;
 
-pub use assemble::QpSizes;
+pub use assemble::{QpSizes, receive_backend};
 pub use cq::{CqCore, Report};
 pub use posting::{Aim, Posting};
 pub use prepared::{Armed, Template};
-pub use receive::{ReceiveQueue, ReceiveRecord};
+pub use receive::{Backend as ReceiveBackend, ReceiveQueue, ReceiveRecord};
 pub use send::{Doorbell, SendQueue};
+pub use source::Entry;
 pub use table::{QpCore, Table};

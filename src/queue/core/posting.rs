@@ -11,7 +11,9 @@ use crate::mlx5::overhead;
 use crate::mlx5::wqe::{self, Segment};
 use crate::queue::op::Op;
 use crate::verbs::ProtectionDomain;
-use crate::work::{Data, Flags, Operation, Size, Work};
+use crate::work::{
+    Contents, Data, Flags, INLINED_HEADER, Limits, Operation, PostError, Shape, Size, Work,
+};
 
 /// Where a request goes, in the form of each path.
 pub trait Aim: Copy {
@@ -53,6 +55,32 @@ pub struct Posting<O, A, D> {
 }
 
 impl<O: Op, A: Aim, D: Data> Posting<O, A, D> {
+    /// See [`Data::quick_size`].
+    #[inline(always)]
+    pub(super) fn quick_size(&self, limits: &Limits) -> Option<Size> {
+        let size = self.data.quick_size(limits)?;
+        // A frame of just its header has no data segment, so its size would not be a constant.
+        (O::SHAPE != Shape::Frame || size.bytes > INLINED_HEADER).then(|| self.shaped(size))
+    }
+
+    #[inline(always)]
+    pub(super) fn measure(&self, limits: &Limits) -> Result<Size, PostError> {
+        match self.data.measure(limits)? {
+            size if O::SHAPE == Shape::Frame && size.bytes < INLINED_HEADER => {
+                Err(PostError::FrameTooShort)
+            }
+            size => Ok(self.shaped(size)),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn shaped(&self, size: Size) -> Size {
+        match O::SHAPE {
+            Shape::Frame => size.as_frame(!matches!(self.data.contents(), Contents::Registered(_))),
+            _ => size,
+        }
+    }
+
     /// See [`Work::spilled`].
     #[inline(always)]
     pub(super) fn spilled(&self) -> Self {

@@ -11,7 +11,7 @@ use crate::memory::RawHeld;
 use crate::mlx5::wqe::{self, Control};
 use crate::mlx5::{Image, Shot, Wqe, overhead};
 use crate::queue::op::Op;
-use crate::work::{Data, Flags, NoData, Opcode, PostError, RemoteAddress, Size, Work, cold_path};
+use crate::work::{Flags, NoData, Opcode, PostError, RemoteAddress, Shape, Size, Work, cold_path};
 
 /// A request with `N` bytes inline, in the form of each path.
 #[derive(Clone)]
@@ -35,13 +35,19 @@ const _: () = assert!(size_of::<Label>() == std::mem::offset_of!(SendRecord, hel
 impl<const N: usize> Template<N> {
     pub fn new<O: Op, A: Aim>(posting: &Posting<O, A, &[u8; N]>) -> Self {
         let route = posting.aim.segments();
-        let mut image = Image::new(*posting.data);
+        let mut image = match O::SHAPE {
+            Shape::Frame => Image::frame(
+                *posting.data,
+                posting.work.opcode == Opcode::FrameWithChecksums,
+            ),
+            _ => Image::new(*posting.data),
+        };
         let head = Wqe {
             shape: O::SHAPE,
             work: &posting.work,
             route: route.as_ref(),
             data: NoData,
-            size: Size::inline(N),
+            size: posting.shaped(Size::inline(N)),
         };
         image.set_control(head.control(posting.work.flags));
         let mut index: usize = 0;
@@ -73,6 +79,19 @@ impl<const N: usize> Template<N> {
         self.image.set_head(1 + A::SEGMENTS, wqe::remote(remote));
     }
 
+    /// # Safety
+    /// As for [`Shot::fire`]; it was made with an `O` and an `A`.
+    #[inline(always)]
+    unsafe fn fire<O: Op, A: Aim>(&self, shot: &Shot<'_>) {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            match O::SHAPE {
+                Shape::Frame => shot.fire_frame(&self.image),
+                shape => shot.fire(&self.image, overhead(shape, A::SEGMENTS)),
+            }
+        }
+    }
+
     #[inline(always)]
     fn posting<O, A: Aim>(&self, op: PhantomData<O>, aim: A) -> Posting<O, A, &[u8; N]> {
         Posting {
@@ -99,10 +118,17 @@ pub struct Armed<'a> {
 }
 
 impl SendQueue {
-    /// Whether `template` is within this queue's limits.
+    /// How many blocks `template` takes, if it is within this queue's limits.
     #[inline(always)]
-    fn accepts<A: Aim, const N: usize>(&self, template: &Template<N>, aim: A) -> bool {
-        (&template.image.payload).quick_size(&self.limits).is_some() && aim.belongs_to(&self.domain)
+    fn accept<O: Op, A: Aim, const N: usize>(
+        &self,
+        template: &Template<N>,
+        op: PhantomData<O>,
+        aim: A,
+    ) -> Option<usize> {
+        let posting = template.posting(op, aim);
+        let size = posting.quick_size(&self.limits)?;
+        aim.belongs_to(&self.domain).then(|| posting.blocks(size))
     }
 
     /// Posts `template`, which was made with `op` and `aim`. Gives the new producer.
@@ -116,9 +142,10 @@ impl SendQueue {
         op: PhantomData<O>,
         aim: A,
     ) -> Result<u64, PostError> {
-        let (counter, head) = (self.producer(), overhead(O::SHAPE, A::SEGMENTS));
-        let blocks = wqe::blocks(head + Size::inline(N).segments);
-        if counter + blocks as u64 - 1 < self.gate.get() && self.accepts(template, aim) {
+        let counter = self.producer();
+        if let Some(blocks) = self.accept(template, op, aim)
+            && counter + blocks as u64 - 1 < self.gate.get()
+        {
             // SAFETY: only the direct path opens the gate, and only over free blocks.
             unsafe {
                 let Backend::Direct(ring) = &self.backend else {
@@ -128,7 +155,7 @@ impl SendQueue {
                     let record = self.ledger.records.at_place(ring.place(counter));
                     record.as_ptr().cast::<Label>().write(template.label);
                     self.advance(counter, blocks);
-                    Shot::new(ring, counter, Flags::empty()).fire(&template.image, head);
+                    template.fire::<O, A>(&Shot::new(ring, counter, Flags::empty()));
                     return Ok(counter + blocks as u64);
                 }
             }
@@ -211,22 +238,20 @@ impl SendQueue {
         op: PhantomData<O>,
         aim: A,
     ) -> Result<u64, PostError> {
-        if !self.accepts(template, aim) {
+        let Some(blocks) = self.accept(template, op, aim) else {
             cold_path();
             self.disarm(armed);
             // SAFETY: passed on from the caller. This names the cause.
             return unsafe { self.post_template(template, op, aim) };
-        }
-        let head = overhead(O::SHAPE, A::SEGMENTS);
+        };
         // SAFETY: `arm` found room for the longest WQE that is accepted, and BlueFlame. The record
         // is not borrowed, and a label is its start.
         unsafe {
-            armed.shot.fire(&template.image, head);
+            template.fire::<O, A>(&armed.shot);
             armed.record.as_ptr().cast::<Label>().write(template.label);
         }
-        match wqe::blocks(head + Size::inline(N).segments) {
-            1 => {}
-            blocks => self.widen_last(blocks as u64 - 1),
+        if blocks > 1 {
+            self.widen_last(blocks as u64 - 1);
         }
         Ok(self.producer())
     }

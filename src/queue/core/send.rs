@@ -122,7 +122,7 @@ impl SendQueue {
         posting: &Posting<O, A, D>,
         doorbell: Doorbell,
     ) -> Result<u64, PostError> {
-        if let Some(size) = posting.data.quick_size(&self.limits)
+        if let Some(size) = posting.quick_size(&self.limits)
             && self.check(posting, size).is_ok()
         {
             let end = counter + posting.blocks(size) as u64;
@@ -185,7 +185,7 @@ impl SendQueue {
         posting: &Posting<O, A, D>,
         doorbell: Doorbell,
     ) -> Result<(), PostError> {
-        let size = posting.data.measure(&self.limits)?;
+        let size = posting.measure(&self.limits)?;
         self.check(posting, size)?;
         let counter = self.producer();
         // SAFETY: each arm claims room first, and the caller vouches for the rest.
@@ -255,10 +255,13 @@ impl SendQueue {
             _ => {}
         }
         writer.control(wqe.control(flags));
-        wqe.body(
-            #[inline(always)]
-            |segment| writer.put(segment),
-        );
+        // SAFETY: a frame has been measured, and only payloads that the CPU may read make one.
+        unsafe {
+            wqe.any_body(
+                #[inline(always)]
+                |segment| writer.put(segment),
+            )
+        };
         if doorbell == Doorbell::Now {
             // SAFETY: the WQE is complete, and the caller vouches for its memory.
             unsafe { writer.ring() };
@@ -278,8 +281,13 @@ impl SendQueue {
         // Recorded first, so that nothing has to be kept across the call.
         self.ledger.records.at(counter).set(posting.record(1));
         self.ledger.producer.set(counter + 1);
+        let pieces = if O::SHAPE == Shape::Frame {
+            1
+        } else {
+            size.segments
+        };
         // SAFETY: passed on from the caller.
-        unsafe { sender.post(posting.head(counter), &posting.data, size.segments) }
+        unsafe { sender.post(posting.head(counter), &posting.data, pieces) }
             .inspect_err(|_| self.withdraw_last())
     }
 

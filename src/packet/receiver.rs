@@ -1,0 +1,233 @@
+//! Receiving frames: the queue, its flows and its subscriptions.
+
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::time::Duration;
+use std::{fmt, io};
+
+use socket2::{Domain, InterfaceIndexOrAddress, Socket, Type};
+
+use super::{Frame, Interface, Rule};
+use crate::error::{Error, Result};
+use crate::queue::{FrameQueue, FrameRing, FrameSpec, Worker};
+use crate::verbs;
+
+/// Leaves room under the usual `ulimit -l` of 8 MiB.
+const DEFAULT_BYTES: usize = 4 << 20;
+const DEEPEST: usize = 1 << 15;
+
+/// The options of a [`Receiver`].
+#[derive(Debug)]
+#[must_use]
+pub struct ReceiverBuilder<'a> {
+    worker: &'a Worker,
+    interface: &'a Interface,
+    depth: Option<usize>,
+    max_frame: usize,
+    timestamps: bool,
+}
+
+impl ReceiverBuilder<'_> {
+    /// How many frames can wait, rounded up to a power of two from 4 on. Up to 31 of those buffers,
+    /// or a quarter, may be waiting to be reposted. The default is as many as fit in 4 MiB, and at
+    /// most 2,048.
+    pub fn depth(mut self, frames: usize) -> Self {
+        self.depth = Some(frames);
+        self
+    }
+
+    /// The longest frame, in bytes. The default is the MTU, with a header and two VLAN tags.
+    pub fn max_frame(mut self, bytes: usize) -> Self {
+        self.max_frame = bytes;
+        self
+    }
+
+    /// Gives each frame a [`timestamp`](Frame::timestamp) from the device's clock.
+    pub fn timestamps(mut self, wanted: bool) -> Self {
+        self.timestamps = wanted;
+        self
+    }
+
+    /// Makes the receiver. It gets no frame until it has a flow or a subscription.
+    pub fn build(self) -> Result<Receiver> {
+        let (device, port) = (self.interface.device(), self.interface.port());
+        self.worker.check_on(device)?;
+        device.context().ethernet_port(port)?;
+        Error::check_range("max_frame", self.max_frame, 64, u16::MAX.into())?;
+        let fitting: usize = 1 << (DEFAULT_BYTES / self.max_frame).ilog2();
+        let depth = self.depth.unwrap_or(fitting.min(2048));
+        Error::check_range(
+            "the receiver's depth",
+            depth,
+            1,
+            DEEPEST.min(device.info().max_queue_depth),
+        )?;
+        let spec = FrameSpec {
+            port,
+            depth,
+            capacity: self.max_frame,
+            timestamps: self.timestamps,
+        };
+        Ok(Receiver {
+            dropped_before: self.interface.out_of_buffer(),
+            ring: FrameRing::new(self.worker, &spec)?,
+            interface: self.interface.clone(),
+        })
+    }
+}
+
+/// A queue of the frames that its flows and subscriptions bring, in their order of arrival.
+///
+/// It owns its buffers, lends each frame without a copy, and reposts them in batches.
+pub struct Receiver {
+    ring: FrameRing,
+    interface: Interface,
+    dropped_before: Result<u64>,
+}
+
+impl Receiver {
+    /// Starts a receiver on `interface`, whose device `worker` was made on.
+    pub fn builder<'a>(worker: &'a Worker, interface: &'a Interface) -> ReceiverBuilder<'a> {
+        ReceiverBuilder {
+            worker,
+            interface,
+            depth: None,
+            max_frame: interface.longest_frame(),
+            timestamps: false,
+        }
+    }
+
+    /// The next frame, if one has come. It never blocks, and fails only if the device has failed
+    /// the queue.
+    #[inline(always)]
+    pub fn poll(&mut self) -> Result<Option<Frame<'_>>> {
+        Ok(self.ring.next()?.map(Frame::new))
+    }
+
+    /// Steers the frames that match `rule` here, until the flow is dropped.
+    pub fn attach(&self, rule: &Rule) -> Result<Flow> {
+        let flow = verbs::Flow::new(&self.ring.queue, self.interface.port(), &rule.spec()?)?;
+        Ok(Flow { _flow: flow })
+    }
+
+    /// Brings the UDP datagrams for a group and port here, tagged or not, and has the kernel join
+    /// the group so that the switch sends them. For a unicast address there is nothing to join.
+    pub fn subscribe(&self, group: SocketAddr) -> Result<Subscription> {
+        if group.port() == 0 || group.ip().is_unspecified() {
+            return Err(Error::invalid(format!(
+                "a subscription needs an address and a port, not {group}"
+            )));
+        }
+        let flow = self.attach(&Rule::udp_to(group))?;
+        let membership = group
+            .ip()
+            .is_multicast()
+            .then(|| join(group, self.interface.index()));
+        let membership = membership.transpose().map_err(|cause| {
+            Error::os(
+                format_args!("joining {} on {}", group.ip(), self.interface.name()),
+                cause,
+            )
+        })?;
+        Ok(Subscription {
+            group,
+            _flow: flow,
+            _membership: membership,
+        })
+    }
+
+    /// How many frames can wait.
+    pub fn depth(&self) -> usize {
+        self.ring.depth()
+    }
+
+    /// How many frames the port has dropped for want of a buffer since this was made.
+    ///
+    /// It is the device's count, so it includes the port's other verbs queues. It reads a file: keep
+    /// it off the hot path.
+    pub fn dropped(&self) -> Result<u64> {
+        let (before, now) = (
+            self.dropped_before.clone()?,
+            self.interface.out_of_buffer()?,
+        );
+        // The device counts in 32 bits.
+        Ok((now as u32).wrapping_sub(before as u32).into())
+    }
+
+    /// How many frames the polls have passed over for being longer than `max_frame`.
+    pub fn oversized(&self) -> u64 {
+        self.ring.oversized
+    }
+
+    /// Sleeps until there is something to poll, or `timeout` has passed. Tells which.
+    pub fn wait(&self, timeout: Duration) -> Result<bool> {
+        self.ring.cq.wait(timeout)
+    }
+
+    /// As [`CompletionQueue::arm`](crate::CompletionQueue::arm), for epoll or tokio.
+    pub fn arm(&self) -> Result<bool> {
+        self.ring.cq.arm()
+    }
+}
+
+/// The socket is bound to no port, so it receives nothing; it only holds the membership.
+fn join(group: SocketAddr, interface: u32) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(group), Type::DGRAM, None)?;
+    match group.ip() {
+        IpAddr::V4(ip) => {
+            socket.join_multicast_v4_n(&ip, &InterfaceIndexOrAddress::Index(interface))?
+        }
+        IpAddr::V6(ip) => socket.join_multicast_v6(&ip, interface)?,
+    }
+    Ok(socket)
+}
+
+/// The descriptor that [`arm`](Receiver::arm) speaks of. Wait on it; do not read it.
+impl AsFd for Receiver {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.ring.cq.as_fd()
+    }
+}
+
+impl AsRawFd for Receiver {
+    fn as_raw_fd(&self) -> RawFd {
+        self.ring.cq.as_raw_fd()
+    }
+}
+
+impl fmt::Debug for Receiver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Receiver")
+            .field("interface", &self.interface)
+            .field("depth", &self.depth())
+            .finish()
+    }
+}
+
+/// An attached [`Rule`]. Dropping it detaches the rule.
+#[must_use = "the rule is detached when this is dropped"]
+pub struct Flow {
+    _flow: verbs::Flow<FrameQueue>,
+}
+
+impl fmt::Debug for Flow {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Flow").finish_non_exhaustive()
+    }
+}
+
+/// A flow for a UDP group and port, with the kernel's membership of the group. Dropping it ends both.
+#[derive(Debug)]
+#[must_use = "the subscription ends when this is dropped"]
+pub struct Subscription {
+    group: SocketAddr,
+    _membership: Option<Socket>,
+    _flow: Flow,
+}
+
+impl Subscription {
+    /// The group and port.
+    pub fn group(&self) -> SocketAddr {
+        self.group
+    }
+}
