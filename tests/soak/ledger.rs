@@ -24,13 +24,29 @@ pub fn message(number: u64, len: usize) -> Vec<u8> {
 #[derive(Default)]
 pub struct Ledger {
     under_way: VecDeque<(u64, Expected)>,
-    pub has_failed: bool,
+    has_failed: bool,
+    /// The number of the round's first message, in either direction.
+    first: u64,
+    /// The number of the next message to send.
     pub sent: u64,
+    /// The number after that of the latest message heard.
     pub heard: u64,
     pub lost: u64,
+    /// Messages of an earlier round. A reset does not keep unreliable ones out.
+    pub stale: u64,
 }
 
 impl Ledger {
+    pub fn for_round(round: u64) -> Self {
+        let first = round << 32;
+        Self {
+            first,
+            sent: first,
+            heard: first,
+            ..Self::default()
+        }
+    }
+
     pub fn posted(&mut self, id: u64, expected: Expected) {
         self.under_way.push_back((id, expected));
     }
@@ -74,11 +90,15 @@ impl Ledger {
             bytes == message(number, bytes.len()),
             "message {number} is garbled"
         );
+        if number < self.first {
+            self.stale += 1;
+            return;
+        }
         assert!(
-            number >= self.heard + self.lost,
-            "message {number} came late or twice"
+            number >= self.heard,
+            "message {number:#x} came late or twice"
         );
-        self.lost = number - self.heard;
-        self.heard += 1;
+        self.lost += number - self.heard;
+        self.heard = number + 1;
     }
 }

@@ -43,6 +43,7 @@ pub struct Tally {
     received: u64,
     failed: u64,
     lost: u64,
+    stale: u64,
     full: u64,
     rounds: u64,
 }
@@ -410,15 +411,17 @@ impl<'a> Party<'a> {
         for outcome in given.into_iter().flat_map(Result::unwrap) {
             self.account(queues, outcome);
         }
-        assert_eq!((self.cq.poll().count(), self.ledgers[RC].lost), (0, 0));
+        assert_eq!(self.cq.poll().count(), 0);
+        assert_eq!((self.ledgers[RC].lost, self.ledgers[RC].stale), (0, 0));
         assert!(self.receives.values().all(|&owner| owner == SHARED));
         assert_eq!(self.receives.len(), self.shared.posted_receives());
         let free: Vec<Buffer> = std::iter::from_fn(|| self.pool.take().ok()).collect();
         assert_eq!(free.len() + self.receives.len(), BUFFERS);
 
         self.tally.lost += self.ledgers[UC].lost + self.ledgers[UD].lost;
+        self.tally.stale += self.ledgers[UC].stale + self.ledgers[UD].stale;
         self.tally.rounds += 1;
-        self.ledgers = Default::default();
+        self.ledgers = [(); 3].map(|()| Ledger::for_round(self.tally.rounds));
         // The device would keep them for us.
         while self
             .host
