@@ -145,9 +145,10 @@ mod soft {
     }
 
     fn a_host_without_write_combining_still_carries_traffic(lab: &Lab) -> Outcome {
+        // rdma-core 44 has no thread domain there; 65 gives one, on a register without BlueFlame.
         assert!(matches!(
             lab.worker.fallback_reason(),
-            Some(FallbackReason::NoThreadDomain(_))
+            None | Some(FallbackReason::NoThreadDomain(_))
         ));
         let (mut a, mut b) = lab.pair();
         lab.assert_carries(&mut a, &mut b);
