@@ -20,6 +20,7 @@ test_packages=(
     perftest:perftest
     valgrind:valgrind
     shellcheck:ShellCheck
+    openmpi-bin:openmpi
 )
 
 say() { printf '%s\n' "$*" >&2; }
