@@ -15,13 +15,17 @@ concurrency:
 jobs:
   soft-nic:
     runs-on: ubuntu-24.04
+    # Debian, because the aarch64 check takes arm64 packages from the host's own apt sources.
+    container: rust:1-bookworm
     timeout-minutes: 40
     steps:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
-      # For conda-forge's UCX and actionlint.
+      # For conda-forge's UCX, rdma-core and actionlint.
       - uses: mamba-org/setup-micromamba@v2
         with:
-          micromamba-binary-path: ${{ runner.temp }}/bin/micromamba
-      - run: PATH="$RUNNER_TEMP/bin:$PATH" .ci/run
+          micromamba-binary-path: /usr/local/bin/micromamba
+          init-shell: none
+      - run: rustup component add clippy rustfmt
+      - run: .ci/run
