@@ -3,7 +3,7 @@
 fn main() {
     println!("cargo::rerun-if-changed=c");
     cc::Build::new()
-        .file("c/verbs.c")
+        .files(["c/verbs.c", "c/frames.c"])
         .opt_level(3)
         .compile("verbs_peer");
     println!("cargo::rustc-link-lib=ibverbs");

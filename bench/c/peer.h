@@ -33,4 +33,4 @@ struct peer {
 		}                                                                            \
 	} while (0)
 
-static void nothing(struct rig *rig) { (void)rig; }
+static inline void nothing(struct rig *rig) { (void)rig; }

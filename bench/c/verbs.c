@@ -1,25 +1,18 @@
 /* libmlx5 through `ibv_post_send`, and through `ibv_wr_*` with extended polling.
  *
- * Both get a thread domain and single-threaded completion queues, so neither takes a lock that it
- * can avoid. Work requests are built beforehand: only an id and an address change per operation.
+ * Work requests are built beforehand: only an id and an address change per operation.
  */
 #include <errno.h>
-#include <infiniband/verbs.h>
 #include <stdint.h>
 #include <string.h>
 
-#include "peer.h"
+#include "objects.h"
 
 static const uint64_t PATTERN = 0x0123456789abcdefULL;
 
 struct rig {
 	uint64_t source[ROUND], target[ROUND];
-	struct ibv_context *context;
-	struct ibv_pd *pd, *parent;
-	struct ibv_td *td;
-	struct ibv_mr *mr;
-	struct ibv_cq_ex *sends, *receives;
-	struct ibv_qp *sender, *receiver;
+	struct objects verbs;
 	struct ibv_sge pieces[BATCH], places[BATCH], word;
 	struct ibv_send_wr writes[BATCH], messages[BATCH];
 	struct ibv_recv_wr slots[BATCH];
@@ -27,8 +20,6 @@ struct rig {
 	int failures;
 	size_t (*step)(void);
 };
-
-#define INLINE static inline __attribute__((always_inline))
 
 INLINE void post_writes(struct rig *rig, int batch)
 {
@@ -39,7 +30,7 @@ INLINE void post_writes(struct rig *rig, int batch)
 			first[i].wr_id = start + i;
 			first[i].wr.rdma.remote_addr = (uintptr_t)&rig->target[start + i];
 		}
-		failures |= ibv_post_send(rig->sender, first, &refused);
+		failures |= ibv_post_send(rig->verbs.sender, first, &refused);
 	}
 	rig->failures |= failures;
 }
@@ -54,15 +45,15 @@ INLINE void post_sends(struct rig *rig, int batch)
 			first[i].wr_id = start + i;
 			pieces[i].addr = (uintptr_t)&rig->source[start + i];
 		}
-		failures |= ibv_post_send(rig->sender, first, &refused);
+		failures |= ibv_post_send(rig->verbs.sender, first, &refused);
 	}
 	rig->failures |= failures;
 }
 
 INLINE void build_requests(struct rig *rig, int batch, int is_write)
 {
-	struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(rig->sender);
-	uint32_t lkey = rig->mr->lkey, rkey = rig->mr->rkey;
+	struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(rig->verbs.sender);
+	uint32_t lkey = rig->verbs.mr->lkey, rkey = rig->verbs.mr->rkey;
 	int failures = 0;
 	qp->wr_flags = IBV_SEND_SIGNALED;
 	for (int start = 0; start < ROUND; start += batch) {
@@ -91,7 +82,7 @@ static void post_receives(struct rig *rig)
 			rig->slots[i].wr_id = start + i;
 			rig->places[i].addr = (uintptr_t)&rig->target[start + i];
 		}
-		failures |= ibv_post_recv(rig->receiver, rig->slots, &refused);
+		failures |= ibv_post_recv(rig->verbs.receiver, rig->slots, &refused);
 	}
 	rig->failures |= failures;
 }
@@ -135,18 +126,18 @@ static void classic_write(struct rig *rig) { post_writes(rig, 1); }
 static void classic_writes(struct rig *rig) { post_writes(rig, BATCH); }
 static void classic_send(struct rig *rig) { post_sends(rig, 1); }
 static void classic_sends(struct rig *rig) { post_sends(rig, BATCH); }
-static void classic_poll_sends(struct rig *rig) { poll_classic(rig, rig->sends, 0); }
-static void classic_poll_receives(struct rig *rig) { poll_classic(rig, rig->receives, 1); }
+static void classic_poll_sends(struct rig *rig) { poll_classic(rig, rig->verbs.sends, 0); }
+static void classic_poll_receives(struct rig *rig) { poll_classic(rig, rig->verbs.receives, 1); }
 static void built_write(struct rig *rig) { build_requests(rig, 1, 1); }
 static void built_writes(struct rig *rig) { build_requests(rig, BATCH, 1); }
 static void built_send(struct rig *rig) { build_requests(rig, 1, 0); }
 static void built_sends(struct rig *rig) { build_requests(rig, BATCH, 0); }
-static void extended_poll_sends(struct rig *rig) { poll_extended(rig, rig->sends, 0); }
-static void extended_poll_receives(struct rig *rig) { poll_extended(rig, rig->receives, 1); }
+static void extended_poll_sends(struct rig *rig) { poll_extended(rig, rig->verbs.sends, 0); }
+static void extended_poll_receives(struct rig *rig) { poll_extended(rig, rig->verbs.receives, 1); }
 
 static void classic_poll_empty(struct rig *rig)
 {
-	struct ibv_cq *queue = ibv_cq_ex_to_cq(rig->sends);
+	struct ibv_cq *queue = ibv_cq_ex_to_cq(rig->verbs.sends);
 	struct ibv_wc done;
 	int found = 0;
 	for (int i = 0; i < ROUND; i++)
@@ -156,7 +147,7 @@ static void classic_poll_empty(struct rig *rig)
 
 static void extended_poll_empty(struct rig *rig)
 {
-	struct ibv_cq_ex *queue = rig->sends;
+	struct ibv_cq_ex *queue = rig->verbs.sends;
 	struct ibv_poll_cq_attr attributes = {0};
 	for (int i = 0; i < ROUND; i++)
 		if (ibv_start_poll(queue, &attributes) != ENOENT)
@@ -235,42 +226,18 @@ static void queue_receive_completions(struct rig *rig)
 	complete_sends(rig);
 }
 
-static struct ibv_context *open_device(const char *name)
-{
-	struct ibv_device **devices = ibv_get_device_list(NULL), **device = devices;
-	REQUIRE(devices);
-	while (*device && strcmp(ibv_get_device_name(*device), name))
-		device++;
-	REQUIRE(*device);
-	struct ibv_context *context = ibv_open_device(*device);
-	ibv_free_device_list(devices);
-	return context;
-}
-
-static struct ibv_cq_ex *create_cq(struct rig *rig)
-{
-	struct ibv_cq_init_attr_ex attributes = {
-		.cqe = 2 * ROUND - 1,
-		.wc_flags = IBV_WC_EX_WITH_BYTE_LEN,
-		.comp_mask = IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD,
-		.flags = IBV_CREATE_CQ_ATTR_SINGLE_THREADED,
-		.parent_domain = rig->parent,
-	};
-	return ibv_create_cq_ex(rig->context, &attributes);
-}
-
 static struct ibv_qp *create_qp(struct rig *rig)
 {
 	struct ibv_qp_init_attr_ex attributes = {
-		.send_cq = ibv_cq_ex_to_cq(rig->sends),
-		.recv_cq = ibv_cq_ex_to_cq(rig->receives),
+		.send_cq = ibv_cq_ex_to_cq(rig->verbs.sends),
+		.recv_cq = ibv_cq_ex_to_cq(rig->verbs.receives),
 		.cap = {ROUND, ROUND, 1, 1, PAYLOAD},
 		.qp_type = IBV_QPT_RC,
 		.comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
-		.pd = rig->parent,
+		.pd = rig->verbs.parent,
 		.send_ops_flags = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_RDMA_WRITE,
 	};
-	return ibv_create_qp_ex(rig->context, &attributes);
+	return ibv_create_qp_ex(rig->verbs.context, &attributes);
 }
 
 static void connect_to(struct ibv_qp *qp, const struct ibv_qp *other)
@@ -303,7 +270,7 @@ static void connect_to(struct ibv_qp *qp, const struct ibv_qp *other)
 
 static void build_lists(struct rig *rig)
 {
-	rig->word = (struct ibv_sge){(uintptr_t)rig->source, PAYLOAD, rig->mr->lkey};
+	rig->word = (struct ibv_sge){(uintptr_t)rig->source, PAYLOAD, rig->verbs.mr->lkey};
 	for (int i = 0; i < BATCH; i++) {
 		int more = i + 1 < BATCH;
 		rig->pieces[i] = rig->places[i] = rig->word;
@@ -313,7 +280,7 @@ static void build_lists(struct rig *rig)
 			.num_sge = 1,
 			.opcode = IBV_WR_RDMA_WRITE,
 			.send_flags = IBV_SEND_SIGNALED | IBV_SEND_INLINE,
-			.wr.rdma.rkey = rig->mr->rkey,
+			.wr.rdma.rkey = rig->verbs.mr->rkey,
 		};
 		rig->messages[i] = (struct ibv_send_wr){
 			.next = more ? &rig->messages[i + 1] : NULL,
@@ -337,31 +304,18 @@ static struct rig *open_rig(const char *device, size_t (*step)(void))
 	rig->step = step;
 	for (int i = 0; i < ROUND; i++)
 		rig->source[i] = PATTERN;
-	REQUIRE(rig->context = open_device(device));
-	REQUIRE(rig->pd = ibv_alloc_pd(rig->context));
-	REQUIRE(rig->mr = ibv_reg_mr(rig->pd, rig, sizeof rig->source + sizeof rig->target,
-				     IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE));
-	REQUIRE(rig->td = ibv_alloc_td(rig->context, &(struct ibv_td_init_attr){0}));
-	struct ibv_parent_domain_init_attr parent = {.pd = rig->pd, .td = rig->td};
-	REQUIRE(rig->parent = ibv_alloc_parent_domain(rig->context, &parent));
-	REQUIRE(rig->sends = create_cq(rig));
-	REQUIRE(rig->receives = create_cq(rig));
-	REQUIRE(rig->sender = create_qp(rig));
-	REQUIRE(rig->receiver = create_qp(rig));
-	connect_to(rig->sender, rig->receiver);
-	connect_to(rig->receiver, rig->sender);
+	open_objects(&rig->verbs, device, rig, sizeof rig->source + sizeof rig->target);
+	REQUIRE(rig->verbs.sender = create_qp(rig));
+	REQUIRE(rig->verbs.receiver = create_qp(rig));
+	connect_to(rig->verbs.sender, rig->verbs.receiver);
+	connect_to(rig->verbs.receiver, rig->verbs.sender);
 	build_lists(rig);
 	return rig;
 }
 
 static void close_rig(struct rig *rig)
 {
-	REQUIRE(!ibv_destroy_qp(rig->sender) && !ibv_destroy_qp(rig->receiver));
-	REQUIRE(!ibv_destroy_cq(ibv_cq_ex_to_cq(rig->sends)));
-	REQUIRE(!ibv_destroy_cq(ibv_cq_ex_to_cq(rig->receives)));
-	REQUIRE(!ibv_dealloc_pd(rig->parent) && !ibv_dealloc_td(rig->td));
-	REQUIRE(!ibv_dereg_mr(rig->mr) && !ibv_dealloc_pd(rig->pd));
-	REQUIRE(!ibv_close_device(rig->context));
+	close_objects(&rig->verbs);
 	free(rig);
 }
 

@@ -10,7 +10,7 @@ mod peer;
 use std::fmt;
 
 use anyhow::Result;
-use mlx5_softnic::SoftDevice;
+use mlx5_softnic::{Link, PortConfig, SoftDevice};
 use serde::{Deserialize, Serialize};
 
 pub use engine::sweeps;
@@ -68,7 +68,7 @@ type Start = Box<dyn Fn(&str) -> Result<Round>>;
 
 /// An operation through an implementation.
 pub struct Case {
-    /// The operation's name.
+    /// The operation's name. One that begins with `frame_` runs on Ethernet.
     pub op: String,
     start: Start,
 }
@@ -83,7 +83,15 @@ impl Case {
 
     /// Makes its queues, on a device of its own.
     pub fn start(&self) -> Result<Running> {
-        let device = SoftDevice::builder().stepped().plug()?;
+        let link = if self.op.starts_with("frame_") {
+            Link::Roce
+        } else {
+            Link::InfiniBand
+        };
+        let device = SoftDevice::builder()
+            .port(PortConfig::new(link))
+            .stepped()
+            .plug()?;
         let round = (self.start)(device.name())?;
         Ok(Running { round, device })
     }

@@ -28,6 +28,8 @@ struct Peer {
 unsafe extern "C" {
     static verbs_peer: Peer;
     static verbs_wr_peer: Peer;
+    static verbs_frames_peer: Peer;
+    static verbs_wr_frames_peer: Peer;
 }
 
 extern "C" fn step() -> usize {
@@ -68,12 +70,18 @@ fn load_ucx() -> Result<&'static Peer> {
 
 pub fn cases(implementation: Implementation) -> Result<Vec<Case>> {
     // SAFETY: the C side never writes these.
-    let (classic, extended) = unsafe { (&verbs_peer, &verbs_wr_peer) };
-    let peer: &'static Peer = match implementation {
-        Implementation::Ucx => load_ucx()?,
-        Implementation::VerbsWr => extended,
-        _ => classic,
+    let peers: Vec<&'static Peer> = unsafe {
+        match implementation {
+            Implementation::Ucx => vec![load_ucx()?],
+            Implementation::VerbsWr => vec![&verbs_wr_peer, &verbs_wr_frames_peer],
+            _ => vec![&verbs_peer, &verbs_frames_peer],
+        }
     };
+    let lists: Vec<Vec<Case>> = peers.into_iter().map(cases_of).collect::<Result<_>>()?;
+    Ok(lists.into_iter().flatten().collect())
+}
+
+fn cases_of(peer: &'static Peer) -> Result<Vec<Case>> {
     let mut cases: Vec<Case> = Vec::new();
     let mut next = peer.operations;
     // SAFETY: the list is static, and whole up to the entry whose name is null.

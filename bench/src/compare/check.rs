@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 
 use anyhow::{Context, Result, bail, ensure};
-use mlx5_direct_bench::Implementation::{self, Fallback, Raw, Safe, Verbs};
+use mlx5_direct_bench::Implementation::{self, Fallback, Raw, Safe, Verbs, VerbsWr};
 use serde::{Deserialize, Serialize};
 
 use crate::Row;
@@ -27,6 +27,7 @@ const TARGETS: [(&str, f64); 9] = [
 ];
 const SAFE_OVER_TARGET: f64 = 1.25;
 const FALLBACK_OVER_VERBS: f64 = 1.15;
+const FRAMES_OF_LIBMLX5: f64 = 0.4;
 const MANY_OVER_FEW_QPS: f64 = 1.2;
 
 #[derive(Serialize, Deserialize)]
@@ -122,6 +123,10 @@ pub fn check(rows: &[Row]) -> Result<()> {
             count(rows, few, Raw)? * MANY_OVER_FEW_QPS,
             "10 queue pairs, plus 20%",
         )?;
+    }
+    for op in ["frame_recv_x32", "frame_send", "frame_send_sge"] {
+        let best = count(rows, op, Verbs)?.min(count(rows, op, VerbsWr)?);
+        require(op, Raw, best * FRAMES_OF_LIBMLX5, "40% of libmlx5")?;
     }
     if !excesses.is_empty() {
         bail!("too many instructions:\n  {}", excesses.join("\n  "));

@@ -4,6 +4,7 @@
 
 mod datagram;
 mod fan_in;
+mod frames;
 mod link;
 mod prepared;
 mod site;
@@ -15,6 +16,7 @@ use mlx5_direct::Path;
 use crate::{Case, Implementation, Meter, ROUND, Round};
 use datagram::Datagrams;
 use fan_in::FanIn;
+use frames::Feed;
 use link::Link;
 use prepared::Desk;
 use site::Site;
@@ -64,6 +66,15 @@ fn cases_of<T: Tier>(path: Path) -> Vec<Case> {
             |site| Desk::open(site, 1),
             Desk::fire_in_turn,
         ),
+        case("frame_recv_x32", path, Feed::<T>::open, Feed::receive),
+        case("frame_send", path, Feed::<T>::open, Feed::send_inline),
+        case(
+            "frame_send_sge",
+            path,
+            Feed::<T>::open,
+            Feed::send_registered,
+        ),
+        case("frame_to_answer", path, Feed::<T>::open, Feed::answer),
     ];
     if path == Path::Direct {
         cases.extend([

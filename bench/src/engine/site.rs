@@ -15,6 +15,7 @@ pub const PATTERN: u8 = 0xa5;
 pub const ID_SUM: u64 = (ROUND * (ROUND - 1) / 2) as u64;
 
 pub struct Site {
+    pub device: Device,
     pub worker: Worker,
     pub sends: CompletionQueue,
     pub receives: CompletionQueue,
@@ -23,12 +24,14 @@ pub struct Site {
 
 impl Site {
     pub fn open(device: &str, path: Path) -> Result<Self> {
-        let worker = Worker::builder(&Device::open(device)?).path(path).build()?;
+        let device = Device::open(device)?;
+        let worker = Worker::builder(&device).path(path).build()?;
         Ok(Self {
             sends: worker.completion_queue(ROUND)?,
             receives: worker.completion_queue(ROUND)?,
             target: Region::new(&worker, ROUND * LONGEST)?,
             worker,
+            device,
         })
     }
 

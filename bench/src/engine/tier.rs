@@ -2,8 +2,8 @@
 
 use anyhow::{Context, Result, ensure};
 use mlx5_direct::{
-    Access, Buffer, BufferPool, Completion, CompletionQueue, Payload, PostError, Registration, Sge,
-    Sink, Worker,
+    Access, Buffer, BufferPool, Completion, CompletionQueue, FramePayload, Payload, PostError,
+    Registration, Sge, Sink, Worker,
 };
 
 use super::BATCH;
@@ -18,7 +18,7 @@ pub const MESSAGE: usize = 8;
 /// The safe tier's posts are the `unsafe` tier's with a narrower payload type, so one loop calls
 /// the latter for both.
 pub trait Tier: Sized + 'static {
-    type Piece: Sink + Payload<Error: Into<PostError>>;
+    type Piece: Sink + FramePayload + Payload<Error: Into<PostError>>;
 
     /// Each piece holds `len` bytes of the pattern.
     fn new(worker: &Worker, len: usize) -> Result<Self>;
