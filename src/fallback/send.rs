@@ -157,7 +157,7 @@ impl Sender {
     ///
     /// # Safety
     /// As for `post_piece`.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub unsafe fn post(
         &self,
         head: Head<'_>,
@@ -182,7 +182,7 @@ impl Sender {
     }
 
     /// Adds a request to the chain.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn append(&self, head: Head<'_>, data: &impl Data) {
         let chain: &mut Chain = &mut self.chain.borrow_mut();
         let (pieces_before, bytes_before) = (chain.pieces.len(), chain.bytes.len());

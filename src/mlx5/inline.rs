@@ -20,7 +20,7 @@ fn segment(bits: u128) -> Segment {
 }
 
 /// Up to 16 bytes as a little-endian number, by two loads that overlap in the middle.
-#[inline(always)]
+#[cfg_attr(not(debug_assertions), inline(always))]
 fn load(bytes: &[u8]) -> u128 {
     let len = bytes.len();
     if let (Some(low), Some(high)) = (bytes.first_chunk(), bytes.last_chunk()) {

@@ -167,7 +167,7 @@ impl WqeWriter<'_> {
         self.put(wqe::control(self.ring.qp, self.counter as u16, control));
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn put(&mut self, segment: Segment) {
         let begins_block = self.segments != 0 && self.segments.is_multiple_of(SEGMENTS_PER_BLOCK);
         if begins_block && self.next == self.ring.end {
@@ -190,7 +190,7 @@ impl WqeWriter<'_> {
     ///
     /// # Safety
     /// As for [`SendRing::ring_only`].
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub unsafe fn ring(self) {
         if !self.in_registers || !(2..=SEGMENTS_PER_BLOCK).contains(&self.segments) {
             // SAFETY: passed on from the caller.

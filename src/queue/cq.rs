@@ -195,7 +195,7 @@ impl Iterator for Poll<'_> {
     type Item = Result<Completion, Failed>;
 
     #[allow(unsafe_code)]
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn next(&mut self) -> Option<Self::Item> {
         let cq = self.cq;
         let next = cq.source.peek()?;

@@ -178,7 +178,7 @@ impl FrameRing {
         Ok(())
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn next(&mut self) -> Result<Option<(&[u8], Details)>> {
         if self.taken >= self.repost_at {
             cold_path();

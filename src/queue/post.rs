@@ -30,7 +30,7 @@ impl<O: Op, P: Payload, D: Addressee> Request<O, P, D> {
     /// # Safety
     /// The queue pair is live and `counter` is its producer. Memory that the payload does not own
     /// stays valid until the request finishes.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) unsafe fn post_to(
         self,
         queue: &SendQueue,

@@ -135,7 +135,7 @@ impl SendQueue {
     ///
     /// # Safety
     /// The queue pair is live.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub unsafe fn fire<O: Op, A: Aim, const N: usize>(
         &self,
         template: &Template<N>,
@@ -230,7 +230,7 @@ impl SendQueue {
     /// # Safety
     /// The queue pair is live. `armed` is its latest post, for a head at least as long as this one,
     /// and is not used again.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub unsafe fn fire_armed<O: Op, A: Aim, const N: usize>(
         &self,
         armed: &Armed<'_>,

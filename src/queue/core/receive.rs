@@ -118,7 +118,7 @@ impl ReceiveQueue {
     /// # Safety
     /// The verbs queue is live. The memory stays valid until the receive finishes, which for the
     /// safe tier means that `record.held` owns it.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub unsafe fn post<D: Data>(
         &self,
         data: D,

@@ -115,7 +115,7 @@ impl SendQueue {
     /// # Safety
     /// The queue pair is live. The payload's memory stays valid until the request finishes, which
     /// for the safe tier means that `held` owns it.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub unsafe fn post<O: Op, A: Aim, D: Data>(
         &self,
         counter: u64,
@@ -223,7 +223,7 @@ impl SendQueue {
 
     /// # Safety
     /// As for [`post`](Self::post), and the blocks from `counter` are free and paid for.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     unsafe fn write<O: Op, A: Aim, D: Data>(
         &self,
         ring: &SendRing,
@@ -270,7 +270,7 @@ impl SendQueue {
 
     /// # Safety
     /// As for [`post`](Self::post); the request is paid for, and no chain waits.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     unsafe fn post_verbs<O: Op, A: Aim, D: Data>(
         &self,
         sender: &Sender,
