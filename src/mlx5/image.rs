@@ -1,6 +1,6 @@
 //! A WQE that is encoded ahead of time, and the place in a ring that is made ready for it.
 
-use std::array;
+
 use std::mem::offset_of;
 
 use super::doorbell::{Block, Doorbell, RecordWord, copy_lanes};
@@ -81,9 +81,13 @@ impl<const N: usize> Image<N> {
             (&raw const *self)
                 .cast::<Lane>()
                 .byte_add(offset)
-                .read_unaligned()
-        }
-    }
+                .read_unaligned() } }
+
+#[inline(always)]
+fn block(&self, head: usize, lead: usize, block: usize) -> [Lane; SEGMENTS_PER_BLOCK] {
+let first = SEGMENTS_PER_BLOCK * block;
+[self.lane(head, lead, first), self.lane(head, lead, first + 1), self.lane(head, lead, first + 2), self.lane(head, lead, first + 3)]
+}
 }
 
 /// All that a doorbell needs which does not depend on the WQE, worked out beforehand.
@@ -151,14 +155,9 @@ impl<'a> Shot<'a> {
     unsafe fn fire_after<const N: usize>(&self, image: &Image<N>, head: usize, lead: usize) {
         let segments = head + Image::<N>::payload_segments(lead);
         let blocks = wqe::blocks(segments);
-        let lanes_of = |block: usize| -> [Lane; SEGMENTS_PER_BLOCK] {
-            array::from_fn(|index| match SEGMENTS_PER_BLOCK * block + index {
-                0 => or(image.lane(head, lead, 0), self.control),
-                index => image.lane(head, lead, index),
-            })
-        };
-        let first = lanes_of(0);
-        // SAFETY: each store is inside a block of the ring, a half takes as many blocks as it
+        let mut first = image.block(head, lead, 0);
+first[0] = or(first[0], self.control);
+// SAFETY: each store is inside a block of the ring, a half takes as many blocks as it
         // copies, and the caller vouches for the rest.
         unsafe {
             for (index, lane) in first.into_iter().enumerate().take(segments) {
@@ -167,7 +166,7 @@ impl<'a> Shot<'a> {
             for block in 1..blocks {
                 let to = self.ring.block(self.counter + block as u64);
                 to.cast::<[Lane; SEGMENTS_PER_BLOCK]>()
-                    .write(lanes_of(block));
+                    .write(image.block(head, lead, block));
             }
             if segments == 1 || (blocks > 1 && !self.doorbell.copies(blocks)) {
                 return self
@@ -178,10 +177,10 @@ impl<'a> Shot<'a> {
                 1 => self.after_one_block,
                 _ => RecordWord::new(self.counter + blocks as u64),
             };
-            self.doorbell.ring_copying(self.record, producer, |half| {
-                copy_lanes(half, first);
-                (1..blocks).for_each(|block| copy_lanes(half.add(8 * block), lanes_of(block)));
-            });
-        }
-    }
+            self.doorbell.ring_copying(self.record, producer, #[inline(always)] |half| {
+copy_lanes(half, first);
+for block in 1..blocks { copy_lanes(half.add(8 * block), image.block(head, lead, block)); }
+});
+}
+}
 }

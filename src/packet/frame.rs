@@ -5,7 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::ops::Deref;
 
 use crate::verbs::Timestamp;
-use crate::work::Details;
+use crate::queue::FrameNotes;
+use crate::work::cold_path;
 
 pub(super) const IPV4: u16 = 0x0800;
 const IPV6: u16 = 0x86dd;
@@ -18,21 +19,14 @@ pub(super) const UDP_HEADER: usize = 8;
 #[derive(Clone, Copy)]
 pub struct Frame<'a> {
     bytes: &'a [u8],
-    timestamp: u64,
-    checksums_valid: bool,
+    notes: FrameNotes,
 }
 
 impl<'a> Frame<'a> {
     #[inline(always)]
-    pub(super) fn new((bytes, details): (&'a [u8], Details)) -> Self {
-        Self {
-            bytes,
-            timestamp: details.timestamp,
-            checksums_valid: details.checksums_valid,
-        }
-    }
+    pub(super) fn new((bytes, notes): (&'a [u8], FrameNotes)) -> Self { Self { bytes, notes } }
 
-    /// All of it, from the destination's MAC address on. A VLAN tag is left in place.
+/// All of it, from the destination's MAC address on. A VLAN tag is left in place.
     #[inline(always)]
     pub fn bytes(&self) -> &'a [u8] {
         self.bytes
@@ -42,13 +36,12 @@ impl<'a> Frame<'a> {
     /// that it did not check: another protocol, a fragment, or on the fallback IPv6.
     #[inline(always)]
     pub fn checksums_valid(&self) -> bool {
-        self.checksums_valid
-    }
+        self.notes.checksums_valid != 0 }
 
     /// When it arrived, if the receiver has [`timestamps`](super::ReceiverBuilder::timestamps).
     #[inline(always)]
     pub fn timestamp(&self) -> Option<Timestamp> {
-        (self.timestamp != 0).then_some(Timestamp::new(self.timestamp))
+        (self.notes.timestamp != 0).then_some(Timestamp::new(self.notes.timestamp))
     }
 
     /// See [`UdpDatagram::parse`].
@@ -127,6 +120,17 @@ fn ipv6(packet: &[u8]) -> Option<(Addresses<'_>, &[u8])> {
     (header[0] >> 4 == 6 && header[6] == UDP).then_some((Addresses::V6(header), carried))
 }
 
+/// As [`ipv4`], for what follows an EtherType of `kind`.
+#[inline(always)]
+fn behind_tags(mut kind: u16, mut rest: &[u8]) -> Option<(Addresses<'_>, &[u8])> {
+while matches!(kind, VLAN | SERVICE_VLAN) {
+let tag: &[u8; 4];
+(tag, rest) = rest.split_first_chunk()?;
+kind = number::<2, 4>(tag);
+}
+match kind { IPV4 => ipv4(rest), IPV6 => ipv6(rest), _ => None }
+}
+
 impl<'a> UdpDatagram<'a> {
     /// The datagram in an Ethernet frame, behind any VLAN tags and IPv4 options and without the
     /// frame's padding. Checksums are left to the device.
@@ -134,23 +138,12 @@ impl<'a> UdpDatagram<'a> {
     /// `None` for another protocol, a fragment, an IPv6 extension header, or lengths that disagree.
     #[inline(always)]
     pub fn parse(frame: &'a [u8]) -> Option<Self> {
-        let (ethernet, mut rest): (&[u8; 14], &[u8]) = frame.split_first_chunk()?;
-        let mut kind = number::<12, 14>(ethernet);
-        let (ip, carried) = loop {
-            if kind == IPV4 {
-                break ipv4(rest)?;
-            }
-            match kind {
-                IPV6 => break ipv6(rest)?,
-                VLAN | SERVICE_VLAN => {
-                    let tag: &[u8; 4];
-                    (tag, rest) = rest.split_first_chunk()?;
-                    kind = number::<2, 4>(tag);
-                }
-                _ => return None,
-            }
-        };
-        let header: &[u8; UDP_HEADER] = carried.first_chunk()?;
+        let (ethernet, rest): (&[u8; 14], &[u8]) = frame.split_first_chunk()?;
+let (ip, carried) = match number::<12, 14>(ethernet) {
+IPV4 => ipv4(rest)?,
+other => { cold_path(); behind_tags(other, rest)? }
+};
+let header: &[u8; UDP_HEADER] = carried.first_chunk()?;
         let payload = carried.get(UDP_HEADER..number::<4, UDP_HEADER>(header).into())?;
         Some(Self {
             ip,

@@ -255,7 +255,8 @@ impl<T: Transport> QueuePairBuilder<T> {
 }
 
 impl<T: Sends> QueuePairBuilder<T> {
-    /// How many requests can always be under way. The default is 128.
+    /// How many requests can always be under way. The default is 128. One that yields no completion
+    /// counts until a later one has been polled; the engine signals often enough for that.
     pub fn send_depth(mut self, requests: usize) -> Self {
         self.send_depth = requests;
         self

@@ -138,6 +138,13 @@ impl<T: Tier> Feed<T> {
         meter.measure(|| answer(&mut self.receiver, &mut self.sender, &mut self.answer))?;
         run_device();
         ensure!(self.site.sends.poll().next().is_none(), "an answer failed");
+        // Frees the ring of the unsignalled answers.
+        self.sender.flush(0)?;
+        run_device();
+        ensure!(
+            self.site.sends.poll().flatten().count() == 1,
+            "the flush did not complete"
+        );
         Self::check_received(receive(&mut self.receiver)?)
     }
 }
