@@ -1,6 +1,5 @@
 //! A WQE that is encoded ahead of time, and the place in a ring that is made ready for it.
 
-
 use std::mem::offset_of;
 
 use super::doorbell::{Block, Doorbell, RecordWord, copy_lanes};
@@ -81,13 +80,20 @@ impl<const N: usize> Image<N> {
             (&raw const *self)
                 .cast::<Lane>()
                 .byte_add(offset)
-                .read_unaligned() } }
+                .read_unaligned()
+        }
+    }
 
-#[inline(always)]
-fn block(&self, head: usize, lead: usize, block: usize) -> [Lane; SEGMENTS_PER_BLOCK] {
-let first = SEGMENTS_PER_BLOCK * block;
-[self.lane(head, lead, first), self.lane(head, lead, first + 1), self.lane(head, lead, first + 2), self.lane(head, lead, first + 3)]
-}
+    #[inline(always)]
+    fn block(&self, head: usize, lead: usize, block: usize) -> [Lane; SEGMENTS_PER_BLOCK] {
+        let first = SEGMENTS_PER_BLOCK * block;
+        [
+            self.lane(head, lead, first),
+            self.lane(head, lead, first + 1),
+            self.lane(head, lead, first + 2),
+            self.lane(head, lead, first + 3),
+        ]
+    }
 }
 
 /// All that a doorbell needs which does not depend on the WQE, worked out beforehand.
@@ -156,8 +162,8 @@ impl<'a> Shot<'a> {
         let segments = head + Image::<N>::payload_segments(lead);
         let blocks = wqe::blocks(segments);
         let mut first = image.block(head, lead, 0);
-first[0] = or(first[0], self.control);
-// SAFETY: each store is inside a block of the ring, a half takes as many blocks as it
+        first[0] = or(first[0], self.control);
+        // SAFETY: each store is inside a block of the ring, a half takes as many blocks as it
         // copies, and the caller vouches for the rest.
         unsafe {
             for (index, lane) in first.into_iter().enumerate().take(segments) {
@@ -177,10 +183,17 @@ first[0] = or(first[0], self.control);
                 1 => self.after_one_block,
                 _ => RecordWord::new(self.counter + blocks as u64),
             };
-            self.doorbell.ring_copying(self.record, producer, #[inline(always)] |half| {
-copy_lanes(half, first);
-for block in 1..blocks { copy_lanes(half.add(8 * block), image.block(head, lead, block)); }
-});
-}
-}
+            self.doorbell.ring_copying(
+                self.record,
+                producer,
+                #[inline(always)]
+                |half| {
+                    copy_lanes(half, first);
+                    for block in 1..blocks {
+                        copy_lanes(half.add(8 * block), image.block(head, lead, block));
+                    }
+                },
+            );
+        }
+    }
 }

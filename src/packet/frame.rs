@@ -4,8 +4,8 @@ use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Deref;
 
-use crate::verbs::Timestamp;
 use crate::queue::FrameNotes;
+use crate::verbs::Timestamp;
 use crate::work::cold_path;
 
 pub(super) const IPV4: u16 = 0x0800;
@@ -24,9 +24,11 @@ pub struct Frame<'a> {
 
 impl<'a> Frame<'a> {
     #[inline(always)]
-    pub(super) fn new((bytes, notes): (&'a [u8], FrameNotes)) -> Self { Self { bytes, notes } }
+    pub(super) fn new((bytes, notes): (&'a [u8], FrameNotes)) -> Self {
+        Self { bytes, notes }
+    }
 
-/// All of it, from the destination's MAC address on. A VLAN tag is left in place.
+    /// All of it, from the destination's MAC address on. A VLAN tag is left in place.
     #[inline(always)]
     pub fn bytes(&self) -> &'a [u8] {
         self.bytes
@@ -36,7 +38,8 @@ impl<'a> Frame<'a> {
     /// that it did not check: another protocol, a fragment, or on the fallback IPv6.
     #[inline(always)]
     pub fn checksums_valid(&self) -> bool {
-        self.notes.checksums_valid != 0 }
+        self.notes.checksums_valid != 0
+    }
 
     /// When it arrived, if the receiver has [`timestamps`](super::ReceiverBuilder::timestamps).
     #[inline(always)]
@@ -123,12 +126,16 @@ fn ipv6(packet: &[u8]) -> Option<(Addresses<'_>, &[u8])> {
 /// As [`ipv4`], for what follows an EtherType of `kind`.
 #[inline(always)]
 fn behind_tags(mut kind: u16, mut rest: &[u8]) -> Option<(Addresses<'_>, &[u8])> {
-while matches!(kind, VLAN | SERVICE_VLAN) {
-let tag: &[u8; 4];
-(tag, rest) = rest.split_first_chunk()?;
-kind = number::<2, 4>(tag);
-}
-match kind { IPV4 => ipv4(rest), IPV6 => ipv6(rest), _ => None }
+    while matches!(kind, VLAN | SERVICE_VLAN) {
+        let tag: &[u8; 4];
+        (tag, rest) = rest.split_first_chunk()?;
+        kind = number::<2, 4>(tag);
+    }
+    match kind {
+        IPV4 => ipv4(rest),
+        IPV6 => ipv6(rest),
+        _ => None,
+    }
 }
 
 impl<'a> UdpDatagram<'a> {
@@ -139,11 +146,14 @@ impl<'a> UdpDatagram<'a> {
     #[inline(always)]
     pub fn parse(frame: &'a [u8]) -> Option<Self> {
         let (ethernet, rest): (&[u8; 14], &[u8]) = frame.split_first_chunk()?;
-let (ip, carried) = match number::<12, 14>(ethernet) {
-IPV4 => ipv4(rest)?,
-other => { cold_path(); behind_tags(other, rest)? }
-};
-let header: &[u8; UDP_HEADER] = carried.first_chunk()?;
+        let (ip, carried) = match number::<12, 14>(ethernet) {
+            IPV4 => ipv4(rest)?,
+            other => {
+                cold_path();
+                behind_tags(other, rest)?
+            }
+        };
+        let header: &[u8; UDP_HEADER] = carried.first_chunk()?;
         let payload = carried.get(UDP_HEADER..number::<4, UDP_HEADER>(header).into())?;
         Some(Self {
             ip,

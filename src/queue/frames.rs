@@ -56,11 +56,21 @@ pub struct FrameSpec {
 /// What the device says of a frame. No field has spare values, which the `Result` and `Option`
 /// around it would borrow, and so have to compute at every poll.
 #[derive(Clone, Copy)]
-pub struct FrameNotes { len: u32, pub checksums_valid: u8, pub timestamp: u64 }
+pub struct FrameNotes {
+    len: u32,
+    pub checksums_valid: u8,
+    pub timestamp: u64,
+}
 
 impl From<Details> for FrameNotes {
-#[inline(always)]
-fn from(details: Details) -> Self { Self { len: details.byte_count, checksums_valid: details.checksums_valid.into(), timestamp: details.timestamp } }
+    #[inline(always)]
+    fn from(details: Details) -> Self {
+        Self {
+            len: details.byte_count,
+            checksums_valid: details.checksums_valid.into(),
+            timestamp: details.timestamp,
+        }
+    }
 }
 
 pub struct FrameRing {
@@ -203,15 +213,18 @@ impl FrameRing {
             next.cqe.details(true).into()
         } else {
             cold_path();
-            let Some(notes) = self.next_general()? else { return Ok(None); }; notes }; notes.timestamp &= self.cq.core.timestamp_mask;
-        let (start, len) = (
-            self.buffer(self.taken),
-            notes.len.min(self.capacity),
-        );
+            let Some(notes) = self.next_general()? else {
+                return Ok(None);
+            };
+            notes
+        };
+        notes.timestamp &= self.cq.core.timestamp_mask;
+        let (start, len) = (self.buffer(self.taken), notes.len.min(self.capacity));
         self.taken += 1;
         // SAFETY: the device has finished with this buffer, and gets it back only through `&mut self`.
         Ok(Some((
-            unsafe { slice::from_raw_parts(start, len as usize) }, notes,
+            unsafe { slice::from_raw_parts(start, len as usize) },
+            notes,
         )))
     }
 

@@ -240,7 +240,7 @@ impl Uars {
         }
     }
 
-    /// A doorbell is accounted for if it is there, or if another QP's may have replaced it.
+    /// A doorbell is accounted for if it is there, or if a later one may have replaced it.
     fn drop_explained(&mut self) {
         self.unrung.retain(|&qpn, unrung| {
             let Some(page) = self.pages.get(&unrung.page) else {
@@ -249,7 +249,11 @@ impl Uars {
             let mut halves = page.read_heads().into_iter().zip(unrung.heads_before);
             !halves.any(|(head, before)| match control_of(head) {
                 rung if rung.qpn == qpn => {
-                    [rung.index, rung.index.wrapping_add(rung.blocks())].contains(&unrung.counter)
+                    let is_later =
+                        head != before && rung.index.wrapping_sub(unrung.counter) < 1 << 15;
+                    is_later
+                        || [rung.index, rung.index.wrapping_add(rung.blocks())]
+                            .contains(&unrung.counter)
                 }
                 _ => head != before,
             })
