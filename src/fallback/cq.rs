@@ -9,6 +9,7 @@ use crate::verbs::Cq;
 use crate::work::{Arrival, Details, Fault, Lid, Notice, QpNumber, Status};
 
 const BATCH: usize = 32;
+const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
 
 /// Polls a queue whose ring is the provider's, a batch at a time.
 pub struct Poller {
@@ -17,14 +18,22 @@ pub struct Poller {
     timestamps: Option<Box<[u64; BATCH]>>,
     /// The part of the batch that has not been given out.
     unread: Range<usize>,
+    /// The flags that mean a send with invalidate.
+    invalidated: u32,
 }
 
 impl Poller {
-    pub fn new(timestamps: bool) -> Self {
+    pub fn new(cq: &Cq, timestamps: bool) -> Self {
+        let invalidated = match cq.context().info.vendor_id {
+            // It passes on the kernel's own flag, whose bit verbs uses for checksums.
+            SOFT_ROCE_VENDOR => sys::IBV_WC_WITH_INV | sys::IBV_WC_IP_CSUM_OK,
+            _ => sys::IBV_WC_WITH_INV,
+        };
         Self {
             batch: Box::default(),
             timestamps: timestamps.then(Box::default),
             unread: 0..0,
+            invalidated,
         }
     }
 
@@ -47,7 +56,7 @@ impl Poller {
         }
         let index = self.unread.next()? % BATCH;
         let timestamp = self.timestamps.as_ref().map_or(0, |stamps| stamps[index]);
-        Some(notice(&self.batch[index], timestamp))
+        Some(notice(&self.batch[index], timestamp, self.invalidated))
     }
 }
 
@@ -91,7 +100,7 @@ unsafe fn poll_extended(
 }
 
 #[inline(always)]
-fn notice(done: &sys::ibv_wc, timestamp: u64) -> Notice {
+fn notice(done: &sys::ibv_wc, timestamp: u64, invalidated: u32) -> Notice {
     let is_receive = done.wr_id & RECEIVE_BIT != 0;
     let fault = (done.status != sys::IBV_WC_SUCCESS).then(|| Fault {
         status: status(done.status),
@@ -107,7 +116,7 @@ fn notice(done: &sys::ibv_wc, timestamp: u64) -> Notice {
             (Arrival::WRITE_IMMEDIATE, u32::from_be(extra))
         } else if has(sys::IBV_WC_WITH_IMM) {
             (Arrival::SEND_IMMEDIATE, u32::from_be(extra))
-        } else if has(sys::IBV_WC_WITH_INV) {
+        } else if has(invalidated) {
             (Arrival::SEND_INVALIDATE, extra)
         } else {
             (Arrival::SEND, 0)

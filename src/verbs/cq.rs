@@ -107,6 +107,10 @@ impl Cq {
         self.handle.as_ptr()
     }
 
+    pub fn context(&self) -> &Context {
+        self.handle.needs().needs()
+    }
+
     pub fn id(&self) -> CqId {
         self.id
     }

@@ -251,6 +251,14 @@ impl Qp {
     fn apply(&mut self, change: &QpAttributes, wanted: u32) -> Result<()> {
         let (mut raw, present) = change.to_verbs();
         let (mask, to) = (present & wanted, change.state);
+        // Soft-RoCE takes any index.
+        if mask & sys::IBV_QP_PKEY_INDEX != 0 && raw.pkey_index != 0 {
+            let checked = mask & (sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT);
+            let port = self.query().ok().and_then(|now| now.port);
+            if let Some(cause) = misfit::explain(&self.context, change, checked, port) {
+                return Err(Error::new(ErrorKind::Transition, cause));
+            }
+        }
         let (number, device) = (self.number(), self.context.name());
         // SAFETY: the queue pair is live, and `raw` holds what `mask` names.
         let code = unsafe { sys::ibv_modify_qp(self.as_ptr(), &mut raw, mask as c_int) };

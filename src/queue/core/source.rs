@@ -73,7 +73,7 @@ impl Source {
     /// `timestamps` tells whether `verbs` was made with them.
     pub fn fallback(verbs: Cq, timestamps: bool) -> Self {
         let polled = Polled {
-            poller: Poller::new(timestamps),
+            poller: Poller::new(&verbs, timestamps),
             entries: VecDeque::with_capacity(64),
             consumed: 0,
         };
