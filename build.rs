@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::{env, panic, process};
 
 const HEADER: &str = "src/sys/bindings.h";
+const CM_HEADER: &str = "src/sys/cm.h";
 
 fn main() {
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
@@ -13,6 +14,11 @@ fn main() {
         Ok(Ok(bindings)) => bindings
             .write_to_file(out.join("bindings.rs"))
             .expect("OUT_DIR is writable"),
+        Ok(Err(cause)) if cause.to_string().contains("rdma_cma.h") => missing(
+            "librdmacm for the feature `rdma-cm`",
+            "librdmacm-dev",
+            "rdma-core-devel",
+        ),
         Ok(Err(cause)) => missing(
             &format!("the rdma-core headers ({cause})"),
             "libibverbs-dev",
@@ -30,11 +36,18 @@ fn main() {
     }
     println!("cargo::rustc-link-lib=ibverbs");
     println!("cargo::rustc-link-lib=mlx5");
+    if cfg!(feature = "rdma-cm") {
+        println!("cargo::rustc-link-lib=rdmacm");
+    }
 }
 
 fn generate(wrappers: &Path) -> Result<bindgen::Bindings, bindgen::BindgenError> {
     bindgen::builder()
         .header(HEADER)
+        .headers(cfg!(feature = "rdma-cm").then_some(CM_HEADER))
+        .allowlist_function("rdma_(.*_event_channel|.*_id|.*_cm_event|bind_addr|resolve_.*|listen)")
+        .allowlist_function("rdma_(set_option|init_qp_attr|(dis)?connect|accept|reject|establish)")
+        .allowlist_var("RDMA_OPTION_.*")
         .allowlist_function("_*ibv_.*")
         .allowlist_function("mlx5dv_(create_cq|create_qp|get_clock_info|init_obj|is_supported)")
         .allowlist_function("mlx5dv_ts_to_ns")

@@ -39,6 +39,8 @@ pub enum ErrorKind {
     Completion,
     /// The operating system or the driver failed; see [`Error::os_error`].
     System,
+    /// The peer's program turned down a connection.
+    Rejected,
 }
 
 /// An error that says which call failed, the likely cause and the remedy.

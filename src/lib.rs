@@ -35,7 +35,7 @@
 //! |---|---|
 //! | open a device | [`Device`], [`ProtectionDomain`] |
 //! | make queues | [`Worker`], [`CompletionQueue`], [`QueuePair`], [`SharedReceiveQueue`], [`transport`] |
-//! | connect | [`Endpoint`], [`SetupLink`], [`Destination`] |
+//! | connect | [`Endpoint`], [`SetupLink`], [`Destination`]; `cm`, with the feature `rdma-cm` |
 //! | get memory | [`BufferPool`], [`Region`], [`DeviceMemory`], [`Window`] |
 //! | post and poll | [`Request`], [`Batch`], [`Completion`], [`Failed`] |
 //! | build a request ahead of time | [`Prepared`], [`Trigger`] |
@@ -59,6 +59,8 @@ mod sys;
 mod verbs;
 mod work;
 
+#[cfg(feature = "rdma-cm")]
+pub use connect::cm;
 pub use connect::{SetupLink, SetupListener};
 pub use error::{Error, ErrorKind, Result};
 pub use memory::{

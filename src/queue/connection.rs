@@ -17,7 +17,7 @@ use crate::work::{Access, DcKey, Gid, Lid, Psn, QKey};
 pub struct ConnectOptions {
     mtu: Option<Mtu>,
     service_level: u8,
-    traffic_class: u8,
+    pub(super) traffic_class: u8,
     flow_label: u32,
     hop_limit: u8,
     timeout: u8,
@@ -149,14 +149,14 @@ impl Connection {
         Ok(())
     }
 
-    fn advance(&mut self, to: QpState, settings: &QpAttributes) -> Result<()> {
+    pub(super) fn advance(&mut self, to: QpState, settings: &QpAttributes) -> Result<()> {
         self.qp.advance(self.state, to, settings)?;
         self.state = to;
         Ok(())
     }
 
     /// Every attribute that does not depend on a peer.
-    fn settings(&self, options: &ConnectOptions) -> QpAttributes {
+    pub(super) fn settings(&self, options: &ConnectOptions) -> QpAttributes {
         let (device, port) = (&self.qp.context().info, &self.identity.local.info);
         let access = match self.qp.kind() {
             QpKind::Unreliable => Access::REMOTE_WRITE,
@@ -203,14 +203,19 @@ impl Connection {
         }
     }
 
-    /// Gives both ends of the connection in words.
-    pub fn connect(&mut self, peer: &Endpoint, options: &ConnectOptions) -> Result<Arc<str>> {
+    pub(super) fn check_unconnected(&self) -> Result<()> {
         if self.state != QpState::Init {
             let (number, state) = (self.qp.number(), self.state);
             let message =
                 format!("queue pair {number} is already {state:?}; reset it to connect again");
             return Err(Error::new(ErrorKind::Transition, message));
         }
+        Ok(())
+    }
+
+    /// Gives both ends of the connection in words.
+    pub fn connect(&mut self, peer: &Endpoint, options: &ConnectOptions) -> Result<Arc<str>> {
+        self.check_unconnected()?;
         let local = &self.identity.local;
         // The port may have gone down since the queue pair was built.
         self.qp

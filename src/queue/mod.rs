@@ -9,6 +9,8 @@ mod cq;
 mod destination;
 mod endpoint;
 mod frames;
+#[cfg(feature = "rdma-cm")]
+mod managed;
 mod notify;
 pub mod op;
 mod payload;

@@ -42,7 +42,7 @@ impl<T: Transport> QueuePair<T> {
         qp
     }
 
-    fn open_if_ready(&self) {
+    pub(super) fn open_if_ready(&self) {
         if self.connection.state == QpState::ReadyToSend {
             self.core.send.set_ready();
         }

@@ -173,7 +173,7 @@ impl QpAttributes {
         }
     }
 
-    pub(super) fn from_verbs(raw: &sys::ibv_qp_attr) -> Self {
+    pub(crate) fn from_verbs(raw: &sys::ibv_qp_attr) -> Self {
         Self {
             state: STATES.get(raw.qp_state as usize).copied(),
             notify_drained: Some(raw.en_sqd_async_notify != 0),

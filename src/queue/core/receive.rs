@@ -52,7 +52,7 @@ pub struct ReceiveQueue {
     lease_end: Cell<u64>,
     lease: Lease,
     capacity: u64,
-    is_shared: bool,
+    pub is_shared: bool,
     srq: RefCell<Option<Srq>>,
     pub cq: Rc<CqCore>,
 }
