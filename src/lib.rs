@@ -46,6 +46,10 @@
 #[doc = include_str!("../README.md")]
 struct Readme;
 
+#[cfg(doctest)]
+#[doc = include_str!("../docs/performance.md")]
+struct Performance;
+
 mod connect;
 mod error;
 mod fallback;
