@@ -2,7 +2,7 @@
 
 use std::hint::black_box;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use mlx5_direct::{
     CompletionQueue, PostError, QueuePair, RemoteAddress, Request, SharedReceiveQueue,
 };
@@ -221,6 +221,24 @@ impl<T: Tier> Link<T> {
             0,
         )?;
         self.complete_receives()
+    }
+
+    /// One request in eight is signalled; the cost is per request.
+    pub fn poll_selective(&mut self, meter: &mut Meter) -> Result<()> {
+        let target = self.site.target();
+        let mut batch = self.sender.batch();
+        for id in 0..ROUND {
+            let write = Request::write(&[PATTERN; 8], target.offset(8 * id)).id(id as u64);
+            batch.post(if id % 8 == 7 { write.signaled() } else { write })?;
+        }
+        batch.ring();
+        run_device();
+        let sum = meter.measure(|| self.outgoing.poll::<false>(&self.site.sends))?;
+        ensure!(
+            sum == (7..ROUND as u64).step_by(8).sum::<u64>(),
+            "a signalled write did not complete"
+        );
+        self.site.check_written(8)
     }
 
     pub fn poll_receives(&mut self, meter: &mut Meter) -> Result<()> {

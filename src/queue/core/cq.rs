@@ -242,6 +242,9 @@ impl CqCore {
     /// What [`take_plain`](Self::take_plain) leaves: on the fallback, everything.
     #[inline(never)]
     pub fn take_general(&self) -> Option<Report> {
+        if let Some(report) = self.take_after_unsignalled() {
+            return Some(report);
+        }
         loop {
             match self.source.take_polled(
                 #[inline(always)]
@@ -253,6 +256,24 @@ impl CqCore {
                 Shortcut::Closed => return self.take_any(),
             }
         }
+    }
+
+    /// The usual case of selective signalling: a send that is to be reported, after some that are not.
+    #[inline(always)]
+    fn take_after_unsignalled(&self) -> Option<Report> {
+        let next = self.source.peek().filter(|next| next.cqe.is_plain_send())?;
+        let ledger = &self.find_cached(next.cqe.qp_key())?.send.ledger;
+        let target = ledger.counter_of(next.cqe.counter())?;
+        let record = ledger.records.at(target);
+        if !record.get().kind.is_reported() || !ledger.skip_to(target, &self.room) {
+            return None;
+        }
+        self.source.advance_past(&next);
+        Some(Report::send(
+            ledger.take(target, record),
+            next.cqe.details(false),
+            None,
+        ))
     }
 
     /// Settles a success that finishes just one request, and tells whether that is to be reported.

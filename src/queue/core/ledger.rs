@@ -176,25 +176,39 @@ impl SendLedger {
         (finisher != Finisher::Device && counter < self.producer.get()).then_some(counter)
     }
 
+    /// The counter of the request under way that a CQE names.
+    #[inline(always)]
+    pub fn counter_of(&self, named: u16) -> Option<u64> {
+        let start = self.consumer.get();
+        Some(start + u64::from(named.wrapping_sub(start as u16)))
+            .filter(|&target| target < self.producer.get())
+    }
+
+    /// Retires the requests before `target` at once, if each is one block with nothing to report.
+    #[inline(always)]
+    pub fn skip_to(&self, target: u64, room: &Room) -> bool {
+        let start = self.consumer.get();
+        let can = self.held_until.get().max(self.wide_until.get()) <= start && !self.failed.get();
+        if can {
+            room.refund(target - start);
+            self.consumer.set(target);
+        }
+        can
+    }
+
     /// Works towards the request that a CQE names, which also finishes all those before it.
     ///
     /// Gives the next request to report, if any, and whether the CQE is used up.
     #[inline]
     pub fn settle(&self, named: u16, fault: Option<Fault>, room: &Room) -> (Option<Retired>, bool) {
-        let start = self.consumer.get();
-        let target = start + u64::from(named.wrapping_sub(start as u16));
-        if target >= self.producer.get() {
+        let Some(target) = self.counter_of(named) else {
             return (None, true);
-        }
+        };
         if fault.is_none() && self.records.at(target).get().kind.finisher == Finisher::Device {
             // An unreliable queue pair can be put back to work without a reset.
             self.failed.set(false);
         }
-        if self.held_until.get().max(self.wide_until.get()) <= start && !self.failed.get() {
-            // Each of those before it is one block, and has nothing to report.
-            room.refund(target - start);
-            self.consumer.set(target);
-        }
+        self.skip_to(target, room);
         while self.consumer.get() <= target {
             let is_named = self.consumer.get() == target;
             let Some(record) = self.pop() else { break };
