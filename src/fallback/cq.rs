@@ -122,7 +122,7 @@ fn notice(done: &sys::ibv_wc, timestamp: u64, invalidated: u32) -> Notice {
             (Arrival::SEND, 0)
         };
         details.byte_count = done.byte_len;
-        details.checksums_valid = has(sys::IBV_WC_IP_CSUM_OK);
+        details.checksums_valid = has(sys::IBV_WC_IP_CSUM_OK).into();
         details.source_lid = Lid::new(done.slid);
         details.source = done.src_qp & 0xff_ffff
             | u32::from(done.sl & 0xf) << 24

@@ -147,7 +147,7 @@ impl Cqe {
             source: self.source.get(),
             source_lid: Lid::new(self.source_lid.get()),
             timestamp: self.timestamp.get(),
-            checksums_valid: self.checks & IP_AND_TRANSPORT_OK == IP_AND_TRANSPORT_OK,
+            checksums_valid: (self.checks & IP_AND_TRANSPORT_OK == IP_AND_TRANSPORT_OK).into(),
         }
     }
 

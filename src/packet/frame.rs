@@ -4,9 +4,8 @@ use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Deref;
 
-use crate::queue::FrameNotes;
 use crate::verbs::Timestamp;
-use crate::work::cold_path;
+use crate::work::{Details, cold_path};
 
 pub(super) const IPV4: u16 = 0x0800;
 const IPV6: u16 = 0x86dd;
@@ -19,13 +18,13 @@ pub(super) const UDP_HEADER: usize = 8;
 #[derive(Clone, Copy)]
 pub struct Frame<'a> {
     bytes: &'a [u8],
-    notes: FrameNotes,
+    details: Details,
 }
 
 impl<'a> Frame<'a> {
     #[inline(always)]
-    pub(super) fn new((bytes, notes): (&'a [u8], FrameNotes)) -> Self {
-        Self { bytes, notes }
+    pub(super) fn new((bytes, details): (&'a [u8], Details)) -> Self {
+        Self { bytes, details }
     }
 
     /// All of it, from the destination's MAC address on. A VLAN tag is left in place.
@@ -38,13 +37,13 @@ impl<'a> Frame<'a> {
     /// that it did not check: another protocol, a fragment, or on the fallback IPv6.
     #[inline(always)]
     pub fn checksums_valid(&self) -> bool {
-        self.notes.checksums_valid != 0
+        self.details.checksums_valid != 0
     }
 
     /// When it arrived, if the receiver has [`timestamps`](super::ReceiverBuilder::timestamps).
     #[inline(always)]
     pub fn timestamp(&self) -> Option<Timestamp> {
-        (self.notes.timestamp != 0).then_some(Timestamp::new(self.notes.timestamp))
+        (self.details.timestamp != 0).then_some(Timestamp::new(self.details.timestamp))
     }
 
     /// See [`UdpDatagram::parse`].

@@ -53,26 +53,6 @@ pub struct FrameSpec {
     pub timestamps: bool,
 }
 
-/// What the device says of a frame. No field has spare values, which the `Result` and `Option`
-/// around it would borrow, and so have to compute at every poll.
-#[derive(Clone, Copy)]
-pub struct FrameNotes {
-    len: u32,
-    pub checksums_valid: u8,
-    pub timestamp: u64,
-}
-
-impl From<Details> for FrameNotes {
-    #[inline(always)]
-    fn from(details: Details) -> Self {
-        Self {
-            len: details.byte_count,
-            checksums_valid: details.checksums_valid.into(),
-            timestamp: details.timestamp,
-        }
-    }
-}
-
 pub struct FrameRing {
     /// Buffers that have been given out, or passed over, in all.
     taken: u64,
@@ -199,7 +179,7 @@ impl FrameRing {
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]
-    pub fn next(&mut self) -> Result<Option<(&[u8], FrameNotes)>> {
+    pub fn next(&mut self) -> Result<Option<(&[u8], Details)>> {
         if self.taken >= self.repost_at {
             cold_path();
             self.repost().map_err(|error| *error)?;
@@ -208,29 +188,32 @@ impl FrameRing {
         let Some(next) = source.peek() else {
             return Ok(None);
         };
-        let mut notes: FrameNotes = if next.cqe.is_plain_frame() {
+        let mut details: Details = if next.cqe.is_plain_frame() {
             source.advance_past(&next);
-            next.cqe.details(true).into()
+            next.cqe.details(true)
         } else {
             cold_path();
-            let Some(notes) = self.next_general()? else {
+            let Some(details) = self.next_general()? else {
                 return Ok(None);
             };
-            notes
+            details
         };
-        notes.timestamp &= self.cq.core.timestamp_mask;
-        let (start, len) = (self.buffer(self.taken), notes.len.min(self.capacity));
+        details.timestamp &= self.cq.core.timestamp_mask;
+        let (start, len) = (
+            self.buffer(self.taken),
+            details.byte_count.min(self.capacity),
+        );
         self.taken += 1;
         // SAFETY: the device has finished with this buffer, and gets it back only through `&mut self`.
         Ok(Some((
             unsafe { slice::from_raw_parts(start, len as usize) },
-            notes,
+            details,
         )))
     }
 
     /// The fallback, and errors. It leaves `taken` on the buffer of the frame that it gives.
     #[inline(never)]
-    fn next_general(&mut self) -> Result<Option<FrameNotes>> {
+    fn next_general(&mut self) -> Result<Option<Details>> {
         loop {
             let source = &self.cq.core.source;
             let Some(entry) = source.at(source.consumed()) else {
@@ -241,7 +224,7 @@ impl FrameRing {
                 continue;
             };
             let Some(fault) = notice.fault else {
-                return Ok(Some(notice.details.into()));
+                return Ok(Some(notice.details));
             };
             self.taken += 1;
             if fault.status != Status::LocalLength {

@@ -33,7 +33,7 @@ pub use connection::ConnectOptions;
 pub use cq::{CompletionQueue, CqOptions, Poll};
 pub use destination::{Destination, MulticastGroup, Sender};
 pub use endpoint::Endpoint;
-pub use frames::{FrameNotes, FrameQueue, FrameRing, FrameSpec};
+pub use frames::{FrameQueue, FrameRing, FrameSpec};
 pub use notify::Notify;
 pub use payload::{FramePayload, Inline, Payload, Refused, SafePayload, Sink};
 pub use prepared::{Prepared, Trigger};

@@ -56,8 +56,9 @@ pub struct Details {
     pub source: u32,
     pub source_lid: Lid,
     pub timestamp: u64,
-    /// Of an Ethernet frame.
-    pub checksums_valid: bool,
+    /// Of an Ethernet frame; zero or one. A `bool` would lend its spare values to the `Result` around
+    /// a completion, which every poll would then have to compute.
+    pub checksums_valid: u8,
 }
 
 impl Details {
@@ -73,7 +74,7 @@ impl Details {
             source: 0,
             source_lid: Lid::new(0),
             timestamp: 0,
-            checksums_valid: false,
+            checksums_valid: 0,
         }
     }
 }

@@ -149,8 +149,23 @@ mod soft {
 
     on_both_paths!(
         a_reused_number_inherits_no_completion on stepped().reuse_qp_numbers(),
+        a_reused_number_is_not_taken_for_the_last_one_polled on stepped().reuse_qp_numbers(),
         a_connection_comes_back_after_its_port on stepped(),
     );
+
+    fn a_reused_number_is_not_taken_for_the_last_one_polled(lab: &Lab) -> Outcome {
+        let (cq, region, mut litter) = (lab.cq(8), lab.region(8), Vec::new());
+        for id in 0..20 {
+            let mut qp = lab.worker.reliable(&cq).build()?;
+            qp.connect(&qp.endpoint())?;
+            qp.write(b"word", region.remote().start(), id)?;
+            assert_eq!(lab.done(&cq).id(), id);
+            drop(qp);
+            // Keeps the next queue pair from getting this one's memory as well as its number.
+            litter.extend((1..200).map(|size| vec![0xffu8; 16 * size]));
+        }
+        Ok(())
+    }
 
     /// The queue pair fails with unsignalled sends queued and shared receives in flight, and is
     /// dropped without a poll.

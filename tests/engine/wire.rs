@@ -57,6 +57,7 @@ fn each_kind_keeps_its_code() -> Outcome {
         XrcTarget,
         DcInitiator,
         DcTarget,
+        Ethernet,
     ];
     for (code, kind) in (0..).zip(kinds) {
         let bare = Endpoint::new(kind, QpNumber::new(1));
@@ -95,7 +96,7 @@ fn garbled_bytes_are_refused_with_the_reason() {
             &changed(ENDPOINT, 3, 2),
             "version 2, and this library reads version 1",
         ),
-        (&changed(ENDPOINT, 4, 7), "transport"),
+        (&changed(ENDPOINT, 4, 8), "transport"),
         (&changed(ENDPOINT, 5, 4), "kind of GID"),
         (&changed(ENDPOINT, 8, 1), "queue pair or sequence number"),
         (&changed(ENDPOINT, 12, 1), "queue pair or sequence number"),
