@@ -34,12 +34,13 @@
 //! | To | See |
 //! |---|---|
 //! | open a device | [`Device`], [`ProtectionDomain`] |
-//! | make queues | [`Worker`], [`CompletionQueue`], [`QueuePair`], [`SharedReceiveQueue`], [`transport`] |
+//! | make queues | [`Worker`], [`CompletionQueue`], [`QueuePair`], [`SharedReceiveQueue`], [`SharedReceiveRing`], [`transport`] |
 //! | connect | [`Endpoint`], [`SetupLink`], [`Destination`]; `cm`, with the feature `rdma-cm` |
 //! | get memory | [`BufferPool`], [`Region`], [`DeviceMemory`], [`Window`] |
 //! | post and poll | [`Request`], [`Batch`], [`Completion`], [`Failed`] |
 //! | build a request ahead of time | [`Prepared`], [`Trigger`] |
 //! | send and receive Ethernet frames | [`packet`] |
+//! | send messages of any size to ranks | [`message`], [`group`] |
 //! | manage memory yourself | [`Registration`], [`Sge`], [`QueuePair::post_raw`] |
 
 #[cfg(doctest)]
@@ -75,8 +76,8 @@ pub use queue::{
     Batch, Completion, CompletionQueue, ConnectOptions, CqOptions, Destination, Endpoint, Failed,
     FallbackReason, FramePayload, Inline, MulticastGroup, Notify, Path, Payload, Poll, Prepared,
     QueuePair, QueuePairBuilder, ReceiveBatch, Refused, Request, SafePayload, Sender,
-    SharedReceiveQueue, SharedReceiveQueueBuilder, Sink, Trigger, Worker, WorkerBuilder, XrcTarget,
-    op, transport,
+    SharedReceiveQueue, SharedReceiveQueueBuilder, SharedReceiveRing, Sink, Trigger, Worker,
+    WorkerBuilder, XrcTarget, op, transport,
 };
 pub use verbs::{
     AlternatePath, Clock, CqId, Device, DeviceInfo, Event, GidEntry, GidKind, GlobalRoute,

@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicI32, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 use std::{io, mem, thread};
 
+use mlx5_direct::message::{Messenger, Rank};
 use mlx5_direct::transport::Datagram;
 use mlx5_direct::{
     Address, BufferList, BufferPool, CompletionQueue, Destination, Device, LocalKey, Notify, Path,
@@ -37,6 +38,38 @@ fn the_direct_path_asks_nothing_of_the_system() {
             cost.page_faults
         });
         assert_eq!(faults.min(), Some(0), "page faults");
+    });
+}
+
+#[test]
+fn an_eager_message_asks_nothing_of_the_system() {
+    metered(|meter| {
+        let nic = SoftDevice::builder().stepped().plug().unwrap();
+        let options = Messenger::builder(&Device::open(nic.name()).unwrap()).path(Path::Direct);
+        let mut messenger = options.linger(Duration::ZERO).build().unwrap();
+        let (me, now) = (Rank::new(0), Duration::ZERO);
+        let address = messenger.add_peer(me).unwrap();
+        messenger.connect(me, &address).unwrap();
+        let (sizes, mut bytes) = ([0, 8, 40, 4096], [0u8; 4096]);
+        let mut total = Cost::default();
+        for round in 0..ROUNDS {
+            total.add(meter.measure(|| {
+                for len in sizes {
+                    messenger.send(me, round, &bytes[..len], now).unwrap();
+                }
+            }));
+            while nic.step() > 0 {}
+            total.add(meter.measure(|| {
+                // A probe makes them all wait in the inbox.
+                if round % 2 == 0 {
+                    messenger.probe(me, now).unwrap();
+                }
+                for len in sizes {
+                    assert_eq!(messenger.receive(me, &mut bytes, now).unwrap().len, len);
+                }
+            }));
+        }
+        assert_eq!((total.system_calls, total.allocator_calls), (0, 0));
     });
 }
 

@@ -5,77 +5,72 @@ use zerocopy::FromBytes;
 use super::inbox::{Arrival, Body};
 use super::messenger::{Hub, find};
 use super::peer::Peer;
-use super::pool::{Landed, Polled};
 use super::rendezvous::{Breach, checked};
-use super::wire::{HEADER, Header, SHORT, Terms, code};
+use super::transfer::Loan;
+use super::wire::{Header, Terms, code};
 use super::{Envelope, Loss, Messenger, Protocol};
-use crate::QpNumber;
+use crate::{QpNumber, Status};
 
 impl Messenger {
-    /// Takes at most a pool's worth, so that fast senders cannot keep the caller here.
+    /// Takes at most a ring's worth, so that fast senders cannot keep the caller here.
     pub(super) fn take_arrivals(&mut self) -> usize {
         let mut taken = 0;
-        while taken < self.hub.pool.count()
-            && let Some(polled) = self.hub.pool.poll()
+        while taken < self.ring.depth()
+            && let Some((qp, frame)) = self.ring.poll()
         {
-            match polled {
-                Polled::Frame(landed) => self.on_frame(landed),
-                Polled::Failure(qp, status) => self.blame(qp, Loss::Failed(status)),
-            }
+            on_arrival(&mut self.peers, &mut self.hub, qp, frame);
             taken += 1;
         }
         taken
     }
+}
 
-    #[cold]
-    pub(super) fn blame(&mut self, qp: Option<QpNumber>, cause: Loss) {
-        let mut peers = self.peers.iter_mut().flatten();
-        if let Some(peer) = peers.find(|peer| Some(peer.heard_on) == qp) {
-            peer.fail(cause, &mut self.hub);
-        }
+#[inline(always)]
+pub fn on_arrival(
+    peers: &mut [Option<Box<Peer>>],
+    hub: &mut Hub,
+    qp: QpNumber,
+    frame: Result<&[u8], Status>,
+) {
+    match frame {
+        Ok(frame) => on_frame(peers, hub, qp, frame),
+        Err(status) => blame(peers, hub, qp, Loss::Failed(status)),
     }
+}
 
-    #[inline(never)]
-    pub(super) fn on_frame(&mut self, landed: Landed) {
-        let (hub, qp) = (&mut self.hub, landed.qp);
-        let frame = hub.pool.frame(&landed);
-        let header = Header::read_from_prefix(frame).map(|(header, _)| header);
-        let header = header.ok().filter(|_| frame.len() == landed.len);
-        let sender = header.and_then(|header| find(&mut self.peers, header.sender()));
-        let (Some(header), Some(peer)) = (header, sender.filter(|peer| peer.heard_on == qp)) else {
-            hub.pool.repost(landed);
-            let cause = Loss::Garbled("a frame without a header, or under another's rank");
-            return self.blame(Some(qp), cause);
-        };
+#[cold]
+fn blame(peers: &mut [Option<Box<Peer>>], hub: &mut Hub, qp: QpNumber, cause: Loss) {
+    if let Some(peer) = peers.iter_mut().flatten().find(|peer| peer.heard_on == qp) {
+        peer.fail(cause, hub);
+    }
+}
+
+#[inline(never)]
+fn on_frame(peers: &mut [Option<Box<Peer>>], hub: &mut Hub, qp: QpNumber, frame: &[u8]) {
+    if let Ok((header, body)) = Header::read_from_prefix(frame)
+        && let Some(peer) = find(peers, header.sender())
+        && peer.heard_on == qp
+    {
         peer.activity += 1;
-        match peer.on_frame(header, landed, hub) {
+        match peer.on_frame(header, body, hub) {
             Ok(()) => peer.wake(hub),
             Err(breach) => peer.fail(Loss::Garbled(breach), hub),
         }
+    } else {
+        let cause = Loss::Garbled("a frame without a header, or under another's rank");
+        blame(peers, hub, qp, cause);
     }
 }
 
 impl Peer {
-    fn on_frame(&mut self, header: Header, landed: Landed, hub: &mut Hub) -> Result<(), Breach> {
+    fn on_frame(&mut self, header: Header, body: &[u8], hub: &mut Hub) -> Result<(), Breach> {
         let (code, number) = (header.code(), header.number.get());
-        let body = &hub.pool.frame(&landed)[HEADER..];
-        let eager_len = match code {
-            code::EAGER => Some(body.len()),
-            short => Some(usize::from(short)).filter(|&len| len <= SHORT && body.len() == SHORT),
-        };
-        if let Some(len) = eager_len {
-            let envelope = self.envelope(number, len, Protocol::Eager);
-            let body = Body::Landed(landed);
-            return self.on_message(Arrival { envelope, body }, hub);
+        if let Some(bytes) = header.eager_message(body) {
+            return self.on_eager(number, bytes, hub);
+        } else if code == code::CHUNK {
+            return self.on_chunk(number, body, hub);
         }
-        if code == code::CHUNK {
-            let checked = self.on_chunk(number, body, hub);
-            hub.pool.repost(landed);
-            return checked;
-        }
-        let terms = Terms::read_from_bytes(body).ok();
-        hub.pool.repost(landed);
-        let terms = terms.ok_or("a frame of the wrong length")?;
+        let terms = Terms::read_from_bytes(body).map_err(|_| "a frame of the wrong length")?;
         match code {
             code::OFFER_GET => self.on_offer(Protocol::Get, number, &terms, hub),
             code::OFFER_PUT => self.on_offer(Protocol::Put, number, &terms, hub),
@@ -118,7 +113,11 @@ impl Peer {
         let envelope = self.envelope(terms.tag.get(), len as usize, protocol);
         let place = checked(terms.place, envelope.len)?;
         let body = Body::Offered { number, place };
-        self.on_message(Arrival { envelope, body }, hub)
+        match self.match_up(&envelope, hub)? {
+            Some(loan) => self.deliver(Arrival { envelope, body }, loan, hub),
+            None => self.keep(Arrival { envelope, body }, hub),
+        }
+        Ok(())
     }
 
     fn on_credit(&mut self, messages: u64, chunks: u64, hub: &Hub) -> Result<(), Breach> {
@@ -132,34 +131,38 @@ impl Peer {
         Ok(())
     }
 
-    fn on_message(&mut self, mut arrival: Arrival, hub: &mut Hub) -> Result<(), Breach> {
+    fn on_eager(&mut self, tag: u64, bytes: &[u8], hub: &mut Hub) -> Result<(), Breach> {
+        let envelope = self.envelope(tag, bytes.len(), Protocol::Eager);
+        if let Some(mut loan) = self.match_up(&envelope, hub)? {
+            loan.layout.scatter(bytes);
+            loan.finish(Ok(envelope));
+            self.count_receive(hub);
+        } else {
+            let body = hub.inbox.keep(bytes);
+            self.keep(Arrival { envelope, body }, hub);
+        }
+        Ok(())
+    }
+
+    /// The oldest receive that a new message fits. Those before it fail.
+    fn match_up(&mut self, message: &Envelope, hub: &mut Hub) -> Result<Option<Loan>, Breach> {
         if self.mail.len() >= hub.settings.credits {
-            hub.release(arrival.body);
             return Err("more messages than it had credits for");
         }
         while let Some(loan) = self.oldest_receive(hub) {
-            match arrival.envelope.check_fits(loan.layout.len()) {
+            match message.check_fits(loan.layout.len()) {
                 Err(error) => loan.finish(Err(error)),
-                Ok(()) => {
-                    self.deliver(arrival, loan, hub);
-                    return Ok(());
-                }
+                Ok(()) => return Ok(Some(loan)),
             }
         }
-        // Half of the pool always stays with the device, or a message that is waited for could be
-        // shut out by those that are not.
-        if let Body::Landed(landed) = &arrival.body
-            && hub.inbox.landed() >= hub.pool.count() / 2
-        {
-            let bytes = &hub.pool.frame(landed)[HEADER..][..arrival.envelope.len];
-            let moved = Body::Moved(bytes.into());
-            hub.release(std::mem::replace(&mut arrival.body, moved));
-        }
+        Ok(None)
+    }
+
+    fn keep(&mut self, arrival: Arrival, hub: &mut Hub) {
         hub.inbox.push(&mut self.mail, arrival);
         hub.unmatched += 1;
         if !std::mem::replace(&mut self.has_turn, true) {
             hub.with_mail.push_back(self.rank);
         }
-        Ok(())
     }
 }

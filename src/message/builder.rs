@@ -9,7 +9,6 @@ use super::Messenger;
 use super::cache::Cache;
 use super::inbox::Inbox;
 use super::messenger::{Hub, Rail};
-use super::pool::Pool;
 use super::wire::{CREDITS, EAGER_LIMITS, HEADER, MOST_RAILS};
 use crate::{
     BufferPool, ConnectOptions, Error, GidIndex, Path, PortNumber, ProtectionDomain, Result, Worker,
@@ -118,7 +117,8 @@ impl MessengerBuilder {
         credits(messages: usize);
         /// How many chunks of `copy` each peer may have in flight to this side. The default is 32.
         copy_window(chunks: usize);
-        /// How many receive buffers all peers share. The default is 511.
+        /// How many receive buffers all peers share. The direct path rounds it up to one below a
+        /// power of two. The default is 511.
         receive_buffers(count: usize);
         /// How many send buffers all peers share; one peer gets up to a quarter. The default is 128.
         send_buffers(count: usize);
@@ -173,11 +173,12 @@ impl MessengerBuilder {
         let first = &rails[0].worker;
         let domains = self.rails.into_iter().map(|(domain, _)| domain).collect();
         let cache = Cache::new(domains, settings.cache_entries, settings.cache_bytes);
+        let ring =
+            first.shared_receive_ring(settings.receive_buffers, HEADER + settings.eager_limit)?;
         let hub = Hub {
             unmatched: 0,
-            pool: Pool::new(first, settings.receive_buffers, settings.eager_limit)?,
             buffers: BufferPool::new(first, settings.send_buffers, HEADER + settings.eager_limit)?,
-            inbox: Inbox::with_capacity(settings.receive_buffers),
+            inbox: Inbox::new(settings.receive_buffers, settings.eager_limit),
             cache: Rc::new(RefCell::new(cache)),
             rails,
             settings,
@@ -193,6 +194,7 @@ impl MessengerBuilder {
         };
         Ok(Messenger {
             peers: Vec::new(),
+            ring,
             hub,
         })
     }

@@ -1,21 +1,35 @@
 //! Messages that have arrived and wait for a receive: a list for each peer, in one slab.
+//!
+//! They are copied out of their receive buffers, so those that nobody asks for cannot shut out one
+//! that is waited for.
 
 use super::Envelope;
-use super::pool::Landed;
-use super::wire::Place;
+use super::wire::{Place, SHORT};
 
 pub enum Body {
-    /// Still in its receive buffer.
-    Landed(Landed),
-    /// Moved out, so that messages that nobody asks for cannot take every buffer.
-    Moved(Box<[u8]>),
+    Short([u8; SHORT]),
+    Eager(Vec<u8>),
     /// Still at its sender.
-    Offered { number: u64, place: Place },
+    Offered {
+        number: u64,
+        place: Place,
+    },
 }
 
 pub struct Arrival {
     pub envelope: Envelope,
     pub body: Body,
+}
+
+impl Arrival {
+    /// Those of an eager message.
+    pub fn bytes(&self) -> &[u8] {
+        match &self.body {
+            Body::Short(padded) => &padded[..self.envelope.len],
+            Body::Eager(bytes) => bytes,
+            Body::Offered { .. } => &[],
+        }
+    }
 }
 
 struct Node {
@@ -40,25 +54,46 @@ impl List {
 pub struct Inbox {
     nodes: Vec<Node>,
     vacant: Vec<usize>,
-    landed: usize,
+    /// Room for eager messages, made ahead so that keeping one takes no allocation.
+    spare: Vec<Vec<u8>>,
+    eager_limit: usize,
 }
 
 impl Inbox {
-    pub fn with_capacity(messages: usize) -> Self {
+    pub fn new(messages: usize, eager_limit: usize) -> Self {
         Self {
             nodes: Vec::with_capacity(messages),
             vacant: Vec::with_capacity(messages),
-            landed: 0,
+            spare: (0..messages)
+                .map(|_| Vec::with_capacity(eager_limit))
+                .collect(),
+            eager_limit,
         }
     }
 
-    /// How many receive buffers it holds.
-    pub fn landed(&self) -> usize {
-        self.landed
+    /// A copy of an eager message, to be [released](Self::release).
+    pub fn keep(&mut self, bytes: &[u8]) -> Body {
+        if bytes.len() <= SHORT {
+            let mut padded = [0; SHORT];
+            padded[..bytes.len()].copy_from_slice(bytes);
+            return Body::Short(padded);
+        }
+        let mut kept = self.spare.pop().unwrap_or_default();
+        kept.extend_from_slice(bytes);
+        Body::Eager(kept)
+    }
+
+    pub fn release(&mut self, body: Body) {
+        if let Body::Eager(mut bytes) = body
+            && bytes.capacity() >= self.eager_limit
+            && self.spare.len() < self.spare.capacity()
+        {
+            bytes.clear();
+            self.spare.push(bytes);
+        }
     }
 
     pub fn push(&mut self, list: &mut List, arrival: Arrival) {
-        self.landed += usize::from(matches!(arrival.body, Body::Landed(_)));
         let index = self.vacant.pop().unwrap_or_else(|| {
             let (arrival, next) = (None, 0);
             self.nodes.push(Node { arrival, next });
@@ -82,9 +117,7 @@ impl Inbox {
         self.vacant.push(list.first);
         let node = &mut self.nodes[list.first];
         list.first = node.next;
-        let arrival = node.arrival.take()?;
-        self.landed -= usize::from(matches!(arrival.body, Body::Landed(_)));
-        Some(arrival)
+        node.arrival.take()
     }
 
     /// Takes out the offer with `wanted` as its number. Tells whether it was there.

@@ -12,7 +12,6 @@ use super::builder::Settings;
 use super::cache::Cache;
 use super::inbox::Inbox;
 use super::peer::{Peer, Purpose, State};
-use super::pool::Pool;
 use super::receiving::Posted;
 use super::transfer::Outcome;
 use super::{
@@ -20,7 +19,8 @@ use super::{
     Rank, Transfer,
 };
 use crate::{
-    BufferPool, CompletionQueue, Error, Path, PortNumber, ProtectionDomain, Result, Worker,
+    BufferPool, CompletionQueue, Error, Path, PortNumber, ProtectionDomain, Result,
+    SharedReceiveRing, Worker,
 };
 
 pub struct Rail {
@@ -35,7 +35,6 @@ pub struct Hub {
     /// Messages and receives that wait for each other. While there are none, a receive may take
     /// its message straight from the device.
     pub unmatched: usize,
-    pub pool: Pool,
     pub buffers: BufferPool,
     pub rails: Vec<Rail>,
     pub cache: Rc<RefCell<Cache>>,
@@ -62,6 +61,7 @@ pub struct Hub {
 pub struct Messenger {
     /// By rank. Declared first, so that the queue pairs go before the memory that they use.
     pub(super) peers: Vec<Option<Box<Peer>>>,
+    pub(super) ring: SharedReceiveRing,
     pub(super) hub: Hub,
 }
 
@@ -94,7 +94,7 @@ impl Messenger {
             let message = format!("rank {rank} is already a peer; remove it first");
             return Err(Error::invalid(message));
         }
-        let peer = Box::new(Peer::new(rank, &self.hub)?);
+        let peer = Box::new(Peer::new(rank, &self.ring, &self.hub)?);
         let address = peer.address(&self.hub).as_bytes().to_vec();
         let hub = &mut self.hub;
         if self.peers.len() <= rank.index() {
@@ -128,7 +128,7 @@ impl Messenger {
         };
         let hub = &mut self.hub;
         while let Some(arrival) = peer.take_mail(hub) {
-            hub.release(arrival.body);
+            hub.inbox.release(arrival.body);
         }
         hub.with_mail.retain(|&other| other != rank);
         hub.busy.retain(|&other| other != rank);
@@ -205,7 +205,6 @@ impl Messenger {
 
     /// Progress without a look at the clock. Tells how much happened.
     pub(super) fn advance(&mut self) -> usize {
-        self.hub.pool.retry_refused();
         let mut events = self.take_completions() + self.take_arrivals() + self.serve_backlog();
         while let Some(rank) = self.hub.closing.pop() {
             self.finish_closing(rank);
@@ -269,6 +268,8 @@ impl Messenger {
         if let Some(peer) = find(&mut self.peers, rank) {
             peer.close(&mut self.hub);
         }
+        // Nothing may be left under a queue pair number that the next peer could get.
+        self.take_arrivals();
     }
 
     pub(super) fn any_peer(&mut self, rank: Rank) -> Result<(&mut Peer, &mut Hub), MessageError> {

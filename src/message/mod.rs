@@ -44,7 +44,6 @@ mod messenger;
 mod one_sided;
 mod pace;
 mod peer;
-mod pool;
 mod receiving;
 mod rendezvous;
 mod sending;

@@ -15,7 +15,7 @@ use super::wire::{self, CONTROL_FRAME, ChannelAddress, Control, HEADER, MOST_RAI
 use super::{Envelope, Loss, MessageError, Protocol, Rank};
 use crate::{
     Endpoint, Error, PostError, QpAttributes, QpNumber, QpState, QueuePair, RemoteAddress, Request,
-    Result,
+    Result, SharedReceiveRing,
 };
 
 const MOST_INLINE: usize = 64;
@@ -124,12 +124,12 @@ pub struct Peer {
 }
 
 impl Peer {
-    pub fn new(rank: Rank, hub: &Hub) -> Result<Self> {
+    pub fn new(rank: Rank, ring: &SharedReceiveRing, hub: &Hub) -> Result<Self> {
         let settings = &hub.settings;
         let qps = hub.rails.iter().enumerate().map(|(index, rail)| {
             let mut qp = rail.worker.reliable(&rail.cq);
             qp = match index {
-                0 => qp.shared_receives(&hub.pool.queue),
+                0 => qp.receive_ring(ring),
                 _ => qp.receive_depth(0).max_inline(0),
             };
             if let Some(port) = rail.port {

@@ -1,18 +1,17 @@
 //! Receives, and how they meet messages.
 
-use std::mem;
 use std::time::Duration;
 
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::arrivals::on_arrival;
 use super::inbox::{Arrival, Body};
 use super::layout::Layout;
 use super::messenger::{Hub, find};
 use super::peer::{Peer, State};
-use super::pool::Polled;
 use super::transfer::{Loan, Outcome};
-use super::wire::{Control, HEADER, Header, SHORT, SHORT_FRAME, code};
-use super::{Envelope, Loss, MessageError, Messenger, Pace, Protocol, Rank, Target, Transfer};
+use super::wire::{Control, Header, SHORT, code};
+use super::{Envelope, MessageError, Messenger, Pace, Protocol, Rank, Target, Transfer};
 
 /// How often a waiting receive tries the hot path between two turns of everything else.
 const QUICK_TRIES: usize = 32;
@@ -42,20 +41,6 @@ impl Hub {
     /// Credits go back in halves of the window, so the sender has some while the others travel.
     pub fn credit_batch(&self) -> u32 {
         self.settings.credits.div_ceil(2) as u32
-    }
-
-    pub fn release(&mut self, body: Body) {
-        if let Body::Landed(landed) = body {
-            self.pool.repost(landed);
-        }
-    }
-
-    fn eager_bytes<'a>(&'a self, arrival: &'a Arrival) -> &'a [u8] {
-        match &arrival.body {
-            Body::Landed(landed) => &self.pool.frame(landed)[HEADER..][..arrival.envelope.len],
-            Body::Moved(bytes) => bytes,
-            Body::Offered { .. } => &[],
-        }
     }
 }
 
@@ -100,9 +85,9 @@ impl Peer {
         if let Body::Offered { number, place } = arrival.body {
             self.accept(arrival.envelope, number, place, loan, hub);
         } else {
-            loan.layout.scatter(hub.eager_bytes(&arrival));
+            loan.layout.scatter(arrival.bytes());
             loan.finish(Ok(arrival.envelope));
-            hub.release(arrival.body);
+            hub.inbox.release(arrival.body);
         }
         self.count_receive(hub);
     }
@@ -122,7 +107,7 @@ impl Messenger {
         timeout: Duration,
     ) -> Result<Envelope, MessageError> {
         let (from, into) = (from.into(), into.as_mut_bytes());
-        match self.receive_short(from, into) {
+        match self.receive_eager(from, into) {
             Some(envelope) => Ok(envelope),
             // Rebuilt, so that the hot path's result need not go through memory.
             None => self
@@ -131,39 +116,30 @@ impl Messenger {
         }
     }
 
-    /// The hot path: a short message, straight from the completion queue.
+    /// The hot path: an eager message, straight from its receive buffer.
     #[inline(always)]
-    fn receive_short(&mut self, from: Option<Rank>, into: &mut [u8]) -> Option<Envelope> {
+    fn receive_eager(&mut self, from: Option<Rank>, into: &mut [u8]) -> Option<Envelope> {
         if self.hub.unmatched != 0 {
             return None;
         }
-        let landed = match self.hub.pool.poll()? {
-            Polled::Frame(landed) => landed,
-            Polled::Failure(qp, status) => {
-                self.blame(qp, Loss::Failed(status));
-                return None;
-            }
-        };
-        let frame = self.hub.pool.start(&landed);
-        let (header, body) = Header::read_from_prefix(frame).ok()?;
-        let (sender, len) = (header.sender(), usize::from(header.code()));
-        if landed.len == SHORT_FRAME
-            && len <= into.len().min(SHORT)
+        let (qp, frame) = self.ring.poll()?;
+        if let Ok(frame) = frame
+            && let Ok((header, body)) = Header::ref_from_prefix(frame)
+            && let (sender, tag) = (header.sender(), header.number.get())
             && from.is_none_or(|from| from == sender)
             && let Some(peer) = find(&mut self.peers, sender)
-            && peer.heard_on == landed.qp
+            && peer.heard_on == qp
+            && let Some(len) = copy_message(header, body, into)
         {
-            copy_short(&body[..len], &mut into[..len]);
-            self.hub.pool.repost(landed);
             peer.count_receive(&mut self.hub);
             return Some(Envelope {
                 peer: sender,
-                tag: header.number.get(),
+                tag,
                 len,
                 protocol: Protocol::Eager,
             });
         }
-        self.on_frame(landed);
+        on_arrival(&mut self.peers, &mut self.hub, qp, frame);
         None
     }
 
@@ -180,7 +156,7 @@ impl Messenger {
             let mut busy = false;
             if self.next_message(from)?.is_none() {
                 for _ in 0..if timeout.is_zero() { 0 } else { QUICK_TRIES } {
-                    if let Some(envelope) = self.receive_short(from, into) {
+                    if let Some(envelope) = self.receive_eager(from, into) {
                         return Ok(envelope);
                     }
                 }
@@ -203,8 +179,8 @@ impl Messenger {
         let (peer, hub, arrival) = self.take_next_of(rank)?;
         let envelope = arrival.envelope;
         if envelope.protocol == Protocol::Eager {
-            into[..envelope.len].copy_from_slice(hub.eager_bytes(&arrival));
-            hub.release(arrival.body);
+            into[..envelope.len].copy_from_slice(arrival.bytes());
+            hub.inbox.release(arrival.body);
             peer.count_receive(hub);
             return Ok(envelope);
         }
@@ -268,7 +244,7 @@ impl Messenger {
         if let Body::Offered { number, .. } = arrival.body {
             peer.tell(Control::new(code::DISCARD, number), hub);
         }
-        hub.release(arrival.body);
+        hub.inbox.release(arrival.body);
         peer.count_receive(hub);
         peer.serve_now(hub);
         Some(arrival.envelope)
@@ -328,10 +304,23 @@ impl Messenger {
         let Some(posted) = taken else {
             return Err(transfer);
         };
-        mem::drop(posted);
+        drop(posted);
         self.hub.unmatched -= 1;
         transfer.into_buffer()
     }
+}
+
+/// Gives its length, if the frame has an eager message that fits.
+#[inline(always)]
+fn copy_message(header: &Header, body: &[u8], into: &mut [u8]) -> Option<usize> {
+    // Where the type of `into` tells its size, this copy is a load and a store.
+    if body.len() == SHORT && into.len() <= SHORT && usize::from(header.code()) == into.len() {
+        copy_short(&body[..into.len()], into);
+        return Some(into.len());
+    }
+    let bytes = header.eager_message(body)?;
+    into.get_mut(..bytes.len())?.copy_from_slice(bytes);
+    Some(bytes.len())
 }
 
 /// Up to 16 bytes, without a call to `memcpy`.
@@ -341,7 +330,9 @@ pub fn copy_short(from: &[u8], to: &mut [u8]) {
     fn both_ends<const N: usize>(from: &[u8], to: &mut [u8]) {
         let last = from.len() - N;
         to[..N].copy_from_slice(&from[..N]);
-        to[last..].copy_from_slice(&from[last..]);
+        if last > 0 {
+            to[last..].copy_from_slice(&from[last..]);
+        }
     }
     match from.len() {
         8.. => both_ends::<8>(from, to),

@@ -4,7 +4,7 @@
 //! in the low byte, and above it the rank by which the receiver knows the sender.
 
 use zerocopy::byteorder::little_endian::{U32, U64};
-use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use super::Rank;
 use crate::{Endpoint, Error, ErrorKind, Result};
@@ -49,7 +49,7 @@ pub fn header(route: u32, code: u8, number: u64) -> [u8; HEADER] {
     bytes
 }
 
-#[derive(Clone, Copy, FromBytes)]
+#[derive(Clone, Copy, FromBytes, KnownLayout, Immutable)]
 #[repr(C)]
 pub struct Header {
     word: U32,
@@ -60,6 +60,15 @@ impl Header {
     #[inline(always)]
     pub fn code(&self) -> u8 {
         self.word.get() as u8
+    }
+
+    /// The message in the rest of the frame, if that is an eager one.
+    #[inline(always)]
+    pub fn eager_message<'a>(&self, body: &'a [u8]) -> Option<&'a [u8]> {
+        match self.code() {
+            code::EAGER => Some(body),
+            len => body.get(..len.into()).filter(|_| body.len() == SHORT),
+        }
     }
 
     #[inline(always)]

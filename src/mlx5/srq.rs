@@ -112,6 +112,20 @@ impl SharedRing {
         };
     }
 
+    /// As [`free`](Self::free).
+    ///
+    /// # Safety
+    /// The ring [`is_narrow`](Self::is_narrow), and `slot` and its tail are slots of it.
+    #[inline(always)]
+    pub unsafe fn free_narrow(&self, slot: usize) {
+        // SAFETY: the link is inside a WQE, and the device has not been given the tail.
+        unsafe {
+            let tail = self.segments.add(2 * self.tail.replace(slot));
+            let link = tail.byte_add(NEXT_OFFSET).cast::<u16>();
+            link.write((slot as u16).to_be());
+        }
+    }
+
     /// # Safety
     /// `posted` WQEs have been written in all, and the memory that they name stays valid until they
     /// finish.

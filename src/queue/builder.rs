@@ -6,9 +6,11 @@ use std::rc::Rc;
 
 use super::connection::{Connection, Identity, random_word};
 use super::core::{CqCore, QpCore, QpSizes, ReceiveQueue};
-use super::transport::{Datagram, DcTarget, Ethernet, Receives, Sends, Transport};
+use super::transport::{Datagram, DcTarget, Ethernet, Receives, Reliable, Sends, Transport};
 use super::worker::WorkerCore;
-use super::{CompletionQueue, ConnectOptions, QueuePair, SharedReceiveQueue, Worker};
+use super::{
+    CompletionQueue, ConnectOptions, QueuePair, SharedReceiveQueue, SharedReceiveRing, Worker,
+};
 use crate::error::{Error, ErrorKind, Result};
 use crate::verbs::{Device, Qp, QpCapacity, QpKind, QpSpec};
 use crate::work::{DcKey, GidIndex, Limits, PortNumber, QKey};
@@ -299,6 +301,14 @@ impl<T: Receives> QueuePairBuilder<T> {
     /// A receive that is posted on the queue pair then goes to `queue`.
     pub fn shared_receives(self, queue: &SharedReceiveQueue) -> Self {
         self.receiving_into(queue)
+    }
+}
+
+impl QueuePairBuilder<Reliable> {
+    /// Has its messages go to `ring`. The queue pair then takes no receives of its own.
+    pub fn receive_ring(mut self, ring: &SharedReceiveRing) -> Self {
+        self.shared = Some(ring.queue.clone());
+        self
     }
 }
 

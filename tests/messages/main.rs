@@ -15,6 +15,7 @@ mod groups;
 mod hostile;
 mod net;
 mod processes;
+mod ring;
 mod seeded;
 mod setup;
 mod table;

@@ -148,34 +148,44 @@ pub fn receive_backend(
     Ok((ReceiveBackend::Ring(ring), depth))
 }
 
+/// For `srq`, which is new and has room for `depth` receives of `pieces`. Gives the depth that it
+/// has as well.
+///
+/// # Safety
+/// `srq` outlives every use of the result, and nothing else posts to it.
+pub unsafe fn shared_backend(
+    srq: &Srq,
+    depth: usize,
+    pieces: usize,
+    is_direct: bool,
+) -> Result<(ReceiveBackend, usize)> {
+    if !is_direct {
+        // SAFETY: passed on from the caller.
+        let receiver = unsafe { Receiver::shared(srq, pieces) };
+        let free = RefCell::new((0..depth).rev().map(|slot| slot as u16).collect());
+        return Ok((ReceiveBackend::SharedVerbs(receiver, free), depth));
+    }
+    // The layout has no count; the tail of a fresh list tells it. More WQEs may follow, which
+    // libmlx5 keeps in reserve and the engine leaves alone.
+    let layout = srq.layout()?;
+    check_ring(
+        "shared ring",
+        layout.tail + 1,
+        layout.stride,
+        16 * (pieces + 1),
+    )?;
+    let (usable, stride) = (layout.tail as usize, layout.stride as usize);
+    // SAFETY: passed on from the caller.
+    let ring = unsafe { SharedRing::new(layout.buf.cast(), usable + 1, stride, layout.dbrec) };
+    Ok((ReceiveBackend::SharedRing(ring), usable))
+}
+
 impl ReceiveQueue {
     /// The queue over `srq`, which is new and has room for `depth` receives of `pieces`.
     pub fn shared(srq: Srq, depth: usize, pieces: usize, cq: Rc<CqCore>) -> Result<Self> {
-        if !cq.worker.is_direct() {
-            // SAFETY: the queue owns `srq`.
-            let receiver = unsafe { Receiver::shared(&srq, pieces) };
-            let free = RefCell::new((0..depth).rev().map(|slot| slot as u16).collect());
-            let backend = ReceiveBackend::SharedVerbs(receiver, free);
-            return Ok(Self::new(backend, depth, pieces, Some(srq), cq));
-        }
-        // The layout has no count; the tail of a fresh list tells it. More WQEs may follow, which
-        // libmlx5 keeps in reserve and the engine leaves alone.
-        let layout = srq.layout()?;
-        check_ring(
-            "shared ring",
-            layout.tail + 1,
-            layout.stride,
-            16 * (pieces + 1),
-        )?;
-        let (usable, stride) = (layout.tail as usize, layout.stride as usize);
         // SAFETY: the queue owns `srq`, which libmlx5 never posts to.
-        let ring = unsafe { SharedRing::new(layout.buf.cast(), usable + 1, stride, layout.dbrec) };
-        Ok(Self::new(
-            ReceiveBackend::SharedRing(ring),
-            usable,
-            pieces,
-            Some(srq),
-            cq,
-        ))
+        let (backend, depth) =
+            unsafe { shared_backend(&srq, depth, pieces, cq.worker.is_direct()) }?;
+        Ok(Self::new(backend, depth, pieces, Some(srq), cq))
     }
 }

@@ -21,7 +21,7 @@ mod source;
 mod table;
 mod window;
 
-pub use assemble::{QpSizes, receive_backend};
+pub use assemble::{QpSizes, receive_backend, shared_backend};
 pub use cq::{CqCore, Report};
 pub use posting::{Aim, Posting};
 pub use prepared::{Armed, Template};

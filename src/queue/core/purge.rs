@@ -22,9 +22,10 @@ impl CqCore {
                 Some(Entry::Mark(_)) => continue,
                 Some(Entry::Notice(notice) | Entry::PageFault(notice)) => notice,
             };
-            if !self
-                .find(notice.details.qp)
-                .is_some_and(|found| ptr::eq(found, qp))
+            if (notice.is_receive && qp.receive.is_ring())
+                || !self
+                    .find(notice.details.qp)
+                    .is_some_and(|found| ptr::eq(found, qp))
             {
                 continue;
             }

@@ -95,6 +95,11 @@ impl ReceiveQueue {
         self.is_shared
     }
 
+    /// Whether it stands in for a shared receive ring, which settles its own receives.
+    pub fn is_ring(&self) -> bool {
+        self.is_shared && matches!(self.backend, Backend::Absent)
+    }
+
     pub fn with_srq<R>(&self, use_it: impl FnOnce(&Srq) -> R) -> Option<R> {
         self.srq.borrow().as_ref().map(use_it)
     }
