@@ -46,6 +46,30 @@ static void send_zero_copy(struct rig *rig)
 	rig->failures |= failures;
 }
 
+static void send_messages(struct rig *rig)
+{
+	uct_ep_h end = rig->ends[0];
+	int failures = 0;
+	/* The message is its header word alone, which is the least that UCX sends. */
+	for (int i = 0; i < ROUND; i++)
+		failures |= uct_ep_am_short(end, MESSAGE_ID, rig->source[i], NULL, 0);
+	rig->failures |= failures;
+}
+
+static void deliver_messages(struct rig *rig)
+{
+	send_messages(rig);
+	while (rig->step())
+		;
+}
+
+static void receive_messages(struct rig *rig)
+{
+	uct_iface_h interface = rig->interface;
+	while (rig->arrivals < ROUND)
+		REQUIRE(uct_iface_progress(interface));
+}
+
 static void progress_empty(struct rig *rig)
 {
 	uct_iface_h interface = rig->interface;
@@ -172,5 +196,7 @@ const struct peer ucx_peer = {open_rig, close_rig, (const struct operation[]){
 	{"write_inline", nothing, put_short, finish},
 	{"send_sge", nothing, send_zero_copy, finish},
 	{"poll_empty", nothing, progress_empty, settle},
+	{"message_send", nothing, send_messages, finish},
+	{"message_recv", deliver_messages, receive_messages, finish},
 	{0},
 }};

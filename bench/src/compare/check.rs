@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 
 use anyhow::{Context, Result, bail, ensure};
-use mlx5_direct_bench::Implementation::{self, Fallback, Raw, Safe, Verbs, VerbsWr};
+use mlx5_direct_bench::Implementation::{self, Fallback, Raw, Safe, Ucx, Verbs, VerbsWr};
 use serde::{Deserialize, Serialize};
 
 use crate::Row;
@@ -127,6 +127,12 @@ pub fn check(rows: &[Row]) -> Result<()> {
     for op in ["frame_recv_x32", "frame_send", "frame_send_sge"] {
         let best = count(rows, op, Verbs)?.min(count(rows, op, VerbsWr)?);
         require(op, Raw, best * FRAMES_OF_LIBMLX5, "40% of libmlx5")?;
+    }
+    // Only a run that has UCX can judge this.
+    if let Ok(theirs) = count(rows, "message_send", Ucx) {
+        let half = (theirs + count(rows, "message_recv", Ucx)?) / 2.0;
+        let left = half - count(rows, "message_send", Safe)?;
+        require("message_recv", Safe, left, "with the send, half of UCX")?;
     }
     if !excesses.is_empty() {
         bail!("too many instructions:\n  {}", excesses.join("\n  "));

@@ -81,7 +81,7 @@ fn run(mut arguments: Arguments) -> Result<()> {
 }
 
 fn check_names(wanted: &[String]) -> Result<()> {
-    let known: Vec<String> = Implementation::Raw
+    let known: Vec<String> = Implementation::Safe
         .cases()?
         .into_iter()
         .map(|case| case.op)

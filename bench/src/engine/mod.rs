@@ -6,6 +6,7 @@ mod datagram;
 mod fan_in;
 mod frames;
 mod link;
+mod message;
 mod prepared;
 mod site;
 mod tier;
@@ -18,6 +19,7 @@ use datagram::Datagrams;
 use fan_in::FanIn;
 use frames::Feed;
 use link::Link;
+use message::Channel;
 use prepared::Desk;
 use site::Site;
 use tier::{Raw, Safe, Tier};
@@ -89,11 +91,17 @@ fn cases_of<T: Tier>(path: Path) -> Vec<Case> {
 }
 
 pub fn cases(implementation: Implementation) -> Vec<Case> {
-    match implementation {
-        Implementation::Safe => cases_of::<Safe>(Path::Direct),
-        Implementation::Fallback => cases_of::<Raw>(Path::Verbs),
-        _ => cases_of::<Raw>(Path::Direct),
-    }
+    let (mut cases, path) = match implementation {
+        Implementation::Safe => (cases_of::<Safe>(Path::Direct), Path::Direct),
+        Implementation::Fallback => (cases_of::<Raw>(Path::Verbs), Path::Verbs),
+        // Messages have no `unsafe` tier.
+        _ => return cases_of::<Raw>(Path::Direct),
+    };
+    cases.extend([
+        case("message_send", path, Channel::open, Channel::send),
+        case("message_recv", path, Channel::open, Channel::receive),
+    ]);
+    cases
 }
 
 /// Inline writes by payload size and sends by batch size, on the direct path's `unsafe` tier.
