@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::plan::{Measure, Op, Path, Plan};
+use super::message;
+use super::plan::{Measure, Op, Path, Plan, Protocol};
 use crate::channel::Transport;
 use crate::host::Placement;
 use crate::parse::{self, List, Usage};
@@ -29,6 +30,7 @@ Examples:
   mlx5-direct perf write --size 4k --verify
   mlx5-direct perf send --sweep --path both --plot sweep.svg
   mlx5-direct perf write --measure bandwidth --iters 10M --batch 32 --threads 2 --cores 2,3
+  mlx5-direct perf message --size 64M --protocol put --verify
   mlx5-direct perf read --listen            (on one host)
   mlx5-direct perf read --connect HOST      (on the other)"
 )]
@@ -54,6 +56,9 @@ pub struct Args {
     /// The transport [default: rc]
     #[arg(short, long, ignore_case = true)]
     transport: Option<Transport>,
+    /// The protocol of `perf message` [default: the library chooses]
+    #[arg(long, ignore_case = true)]
+    protocol: Option<Protocol>,
     /// What to report [default: both]
     #[arg(short, long, ignore_case = true)]
     measure: Option<Measure>,
@@ -115,7 +120,10 @@ impl Args {
         };
         let default = Plan::new(self.op, sizes, paths);
         let or = |given: Option<u64>, default: usize| given.map_or(default, |given| given as usize);
-        let iters = self.iters.unwrap_or(default.iters);
+        let iters = self.iters.unwrap_or(match self.op {
+            Op::Message => message::default_iterations(default.iters, &default.sizes),
+            _ => default.iters,
+        });
         let batch = or(self.batch, default.batch);
         let cores = self.cores.as_ref();
         let plan = Plan {
@@ -128,6 +136,7 @@ impl Args {
             threads: or(self.threads, cores.map_or(1, |cores| cores.0.len())),
             inline: self.inline,
             verify: self.verify,
+            protocol: self.protocol,
             ..default
         };
         plan.check().map_err(|error| Usage(error.to_string()))?;
@@ -173,6 +182,7 @@ impl Args {
         same("--batch", self.batch, theirs.batch as u64)?;
         same("--threads", self.threads, theirs.threads as u64)?;
         same("--inline", self.inline.map(Some), theirs.inline)?;
+        same("--protocol", self.protocol.map(Some), theirs.protocol)?;
         same("--verify", self.verify.then_some(true), theirs.verify)
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::Receiver;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use crossbeam_utils::CachePadded;
 use mlx5_direct::{RemoteRegion, Worker};
 use rustix::thread::{CpuSet, sched_setaffinity};
@@ -72,9 +72,13 @@ impl Crew {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct LaneAddress {
-    channel: channel::Address,
-    region: Vec<u8>,
+#[serde(untagged)]
+pub enum LaneAddress {
+    Queues {
+        channel: channel::Address,
+        region: Vec<u8>,
+    },
+    Messenger(Vec<u8>),
 }
 
 pub enum Order {
@@ -106,6 +110,9 @@ pub fn work(
         Path::Direct => mlx5_direct::Path::Direct,
         Path::Verbs => mlx5_direct::Path::Verbs,
     };
+    if run.plan.op == Op::Message {
+        return super::message::work(run, path, (crew, index), orders, tell);
+    }
     let worker = Worker::builder(device).path(path).build()?;
     let layout = Layout::new(run.plan, run.size);
     let inline_up_to = run
@@ -124,7 +131,7 @@ pub fn work(
     let mut channel = Channel::new(device, &worker, options)?;
     let inline = wants_inline && run.size <= channel.max_inline();
     let slots = Slots::new(device, layout, inline)?;
-    tell(Event::Built(LaneAddress {
+    tell(Event::Built(LaneAddress::Queues {
         channel: channel.address()?,
         region: slots.remote().to_bytes().into(),
     }));
@@ -132,8 +139,15 @@ pub fn work(
     let Ok(Order::Connect(peer)) = orders.recv() else {
         return Ok(());
     };
-    channel.connect(&peer.channel)?;
-    let remote = RemoteRegion::from_bytes(&peer.region)?;
+    let LaneAddress::Queues {
+        channel: address,
+        region,
+    } = peer
+    else {
+        bail!("the peer has a messenger in place of queues");
+    };
+    channel.connect(&address)?;
+    let remote = RemoteRegion::from_bytes(&region)?;
     let mut traffic = Traffic::new(run, crew, index, channel, slots, remote)?;
     tell(Event::Connected);
 

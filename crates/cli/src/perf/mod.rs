@@ -5,6 +5,7 @@
 
 mod args;
 mod lane;
+mod message;
 mod peer;
 mod plan;
 mod plot;

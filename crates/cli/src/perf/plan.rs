@@ -5,6 +5,7 @@ use std::fmt;
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::message::EAGER_LIMIT;
 use crate::channel::Transport;
 use crate::host::{Nic, Placement};
 use crate::output;
@@ -42,6 +43,18 @@ choices! {
         Read,
         /// A fetch-and-add on a word of the peer's memory
         Atomic,
+        /// A tagged message of any size, between two messengers
+        Message,
+    }
+    Protocol {
+        /// At once, into one of the receiver's buffers
+        Eager,
+        /// The receiver reads
+        Get,
+        /// The sender writes, once it is clear to send
+        Put,
+        /// In chunks, through registered buffers
+        Copy,
     }
     Measure {
         /// One request at a time
@@ -74,6 +87,7 @@ pub struct Plan {
     pub threads: usize,
     pub inline: Option<usize>,
     pub verify: bool,
+    pub protocol: Option<Protocol>,
 }
 
 impl Plan {
@@ -91,6 +105,7 @@ impl Plan {
             threads: 1,
             inline: None,
             verify: false,
+            protocol: None,
         }
     }
 
@@ -141,6 +156,7 @@ impl Plan {
         for &size in &self.sizes {
             within("--size", size, 0, LARGEST_SIZE)?;
         }
+        self.check_message()?;
         match (transport, op) {
             (Transport::Ud, Op::Write) | (Transport::Ud | Transport::Uc, Op::Read | Op::Atomic) => {
                 bail!("the {transport} transport has no {op}; use --transport rc, xrc or dc")
@@ -152,10 +168,28 @@ impl Plan {
         }
     }
 
+    fn check_message(&self) -> Result<()> {
+        if self.op != Op::Message {
+            ensure!(self.protocol.is_none(), "--protocol is for `perf message`");
+            return Ok(());
+        }
+        ensure!(
+            (self.transport, self.batch, self.inline) == (Transport::Rc, 1, None),
+            "a messenger makes its own queues; leave out --transport, --batch and --inline"
+        );
+        let fits = self.sizes.iter().all(|&size| size <= EAGER_LIMIT);
+        ensure!(
+            fits || self.protocol != Some(Protocol::Eager),
+            "an eager message has at most {EAGER_LIMIT} bytes; choose another --protocol"
+        );
+        Ok(())
+    }
+
     /// Refuses what this device cannot do.
     pub fn check_on(&self, nic: &Nic, placement: Placement) -> Result<()> {
         let (name, port) = (&nic.name, nic.port(placement)?);
         let (limit, what) = match self.transport {
+            _ if self.op == Op::Message => return Ok(()),
             Transport::Ud => (port.mtu.bytes(), "a datagram is one MTU, which is"),
             _ => (port.max_message_bytes, "a message is at most"),
         };

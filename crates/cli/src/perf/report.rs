@@ -1,5 +1,6 @@
 //! The figures of a session, as text and as JSON.
 
+use std::collections::BTreeSet;
 use std::iter;
 
 use anyhow::Result;
@@ -24,6 +25,8 @@ pub struct Report {
     note: Option<&'static str>,
     /// `direct`, `verbs` or `both`.
     pub path: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    protocol: Option<String>,
     pub iters: u64,
     warmup: u64,
     pub threads: usize,
@@ -36,6 +39,9 @@ pub struct Row {
     pub size: usize,
     pub path: Path,
     pub inline: bool,
+    /// The one that carried the messages, or several joined by `+`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub protocol: Option<String>,
     pub latency_ns: Option<Latency>,
     pub bandwidth: Option<Bandwidth>,
     #[serde(skip)]
@@ -76,11 +82,16 @@ impl Row {
                 seconds,
                 bytes_per_second: messages as f64 * run.size as f64 / seconds,
                 messages_per_second: messages as f64 / seconds,
-                depth: layout.depth,
+                depth: match run.plan.op {
+                    Op::Message => super::message::depth(run.plan, run.size),
+                    _ => layout.depth,
+                },
                 batch: layout.batch,
             }
         });
         let inline = lanes.iter().all(|lane| lane.inline);
+        let used = lanes.iter().flat_map(|lane| &lane.protocols);
+        let protocol = joined(used.map(ToString::to_string));
         let mut histograms = lanes.into_iter().filter_map(|lane| lane.latency);
         let mut histogram = histograms.next();
         if let Some(sum) = &mut histogram {
@@ -90,11 +101,17 @@ impl Row {
             size: run.size,
             path: run.path,
             inline,
+            protocol,
             latency_ns: histogram.as_ref().map(Latency::of),
             bandwidth,
             histogram,
         })
     }
+}
+
+fn joined(names: impl Iterator<Item = String>) -> Option<String> {
+    let distinct: BTreeSet<String> = names.collect();
+    distinct.into_iter().reduce(|all, name| all + "+" + &name)
 }
 
 impl Latency {
@@ -140,6 +157,12 @@ impl Report {
             soft: nic.is_soft,
             note: nic.is_soft.then_some(host::SOFT_TIMES),
             path: path.to_owned(),
+            protocol: joined(
+                results
+                    .iter()
+                    .flat_map(|row| &row.protocol)
+                    .flat_map(|names| names.split('+').map(String::from)),
+            ),
             iters: plan.iters,
             warmup: plan.warmup,
             threads: plan.threads,
@@ -176,7 +199,7 @@ impl Report {
 
     pub fn latency_meaning(&self) -> &'static str {
         match self.op {
-            Op::Send | Op::Write => "half of a round trip",
+            Op::Send | Op::Write | Op::Message => "half of a round trip",
             Op::Read | Op::Atomic => "from the post to its completion",
         }
     }
@@ -185,6 +208,7 @@ impl Report {
         let has_latency = self.results.iter().any(|row| row.latency_ns.is_some());
         let has_bandwidth = self.results.iter().any(|row| row.bandwidth.is_some());
         let mut header = vec!["path", "size"];
+        header.extend(self.protocol.is_some().then_some("protocol"));
         if has_latency {
             header.extend(["min", "median", "p99", "p99.9", "max"]);
         }
@@ -194,6 +218,7 @@ impl Report {
         let header = header.into_iter().map(String::from).collect();
         let rows = self.results.iter().map(|row| {
             let mut cells = vec![row.path.to_string(), output::bytes(row.size as u64)];
+            cells.extend(row.protocol.clone());
             cells.extend(row.latency_ns.iter().flat_map(Latency::cells));
             if let Some(bandwidth) = &row.bandwidth {
                 cells.extend(bandwidth.cells());

@@ -12,13 +12,13 @@ use hdrhistogram::Histogram;
 use mlx5_direct::{RemoteAddress, RemoteRegion, Request, op};
 
 use super::lane::{Crew, Role, Run};
-use super::plan::Op;
+use super::plan::{Op, Protocol};
 use super::slots::Slots;
 use crate::channel::{Channel, Transport};
 use crate::pace::Pace;
 
 /// An hour, in nanoseconds.
-const LONGEST_LATENCY: u64 = 3_600_000_000_000;
+pub const LONGEST_LATENCY: u64 = 3_600_000_000_000;
 
 /// What one lane of the initiator measured.
 #[derive(Default)]
@@ -27,6 +27,8 @@ pub struct Samples {
     pub latency: Option<Histogram<u64>>,
     pub streaming: Option<Range<Instant>>,
     pub inline: bool,
+    /// Those that carried the messages of `perf message`.
+    pub protocols: Vec<Protocol>,
 }
 
 pub struct Traffic<'a> {
@@ -66,7 +68,7 @@ impl<'a> Traffic<'a> {
             pace: Pace::new(run.side.nic.is_soft),
             // Only a completion promises that all of a write has landed, or on UC that any has.
             takes_receive: match plan.op {
-                Op::Send => true,
+                Op::Send | Op::Message => true,
                 Op::Write => plan.verify || run.size == 0 || plan.transport == Transport::Uc,
                 Op::Read | Op::Atomic => false,
             },
@@ -274,7 +276,7 @@ impl<'a> Traffic<'a> {
                 Op::Atomic => self
                     .slots
                     .set_word(self.slots.layout.sink(number), !number)?,
-                Op::Send | Op::Write => {
+                Op::Send | Op::Write | Op::Message => {
                     let seed = self.seed(self.run.role, number);
                     self.slots.fill_source(number, seed)?;
                 }
@@ -337,6 +339,7 @@ impl<'a> Traffic<'a> {
                 Request::read(slots.sink(n), remote.offset(layout.source(n)))
             }),
             (Op::Atomic, _) => post!(atomic, |n| Request::fetch_add(slots.sink(n), remote, 1)),
+            (Op::Message, _) => bail!("messages have a lane of their own"),
         };
         Ok(posted? as u64)
     }

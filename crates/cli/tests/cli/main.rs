@@ -3,6 +3,7 @@
 mod bad_input;
 mod harness;
 mod info;
+mod message;
 mod peers;
 mod perf;
 mod plot;
