@@ -71,7 +71,7 @@ pub fn find(peers: &mut [Option<Box<Peer>>], rank: Rank) -> Option<&mut Peer> {
 }
 
 impl Messenger {
-    /// A messenger with the default options and no peers. It pins about 2.7 MiB.
+    /// A messenger with the default options and no peers. It pins about 2.6 MiB.
     pub fn new(device: &impl AsRef<ProtectionDomain>) -> Result<Self> {
         Self::builder(device).build()
     }
