@@ -132,7 +132,14 @@ impl SendQueue {
                     let Backend::Direct(ring) = &self.backend else {
                         unreachable_unchecked()
                     };
-                    self.write(ring, counter, posting, size, posting.work.flags, doorbell);
+                    self.write::<true, O, A, D>(
+                        ring,
+                        counter,
+                        posting,
+                        size,
+                        posting.work.flags,
+                        doorbell,
+                    );
                 }
                 return Ok(end);
             }
@@ -194,10 +201,24 @@ impl SendQueue {
                 Backend::Direct(ring) => {
                     let flags = self.claim(posting.blocks(size), posting.work.flags)?;
                     if doorbell == Doorbell::Now && self.deferred.get().is_none() {
-                        self.write(ring, counter, posting, size, flags, Doorbell::Now);
+                        self.write::<false, O, A, D>(
+                            ring,
+                            counter,
+                            posting,
+                            size,
+                            flags,
+                            Doorbell::Now,
+                        );
                         return Ok(());
                     }
-                    self.write(ring, counter, posting, size, flags, Doorbell::Later);
+                    self.write::<false, O, A, D>(
+                        ring,
+                        counter,
+                        posting,
+                        size,
+                        flags,
+                        Doorbell::Later,
+                    );
                 }
                 Backend::Fallback(_) if posting.work.opcode == Opcode::Nop => {
                     return Err(PostError::DirectPathOnly);
@@ -221,10 +242,12 @@ impl SendQueue {
         Ok(())
     }
 
+    /// `QUICK` tells that `size` is the quick one.
+    ///
     /// # Safety
     /// As for [`post`](Self::post), and the blocks from `counter` are free and paid for.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    unsafe fn write<O: Op, A: Aim, D: Data>(
+    unsafe fn write<const QUICK: bool, O: Op, A: Aim, D: Data>(
         &self,
         ring: &SendRing,
         counter: u64,
@@ -242,7 +265,7 @@ impl SendQueue {
             size,
         };
         let mut writer = ring.writer(counter);
-        if doorbell == Doorbell::Later || (D::IS_FIXED && blocks == 1) {
+        if doorbell == Doorbell::Later || (QUICK && D::IS_FIXED && blocks == 1) {
             writer.keep_in_registers();
         }
         // SAFETY: the ledger has a record for each block of the ring.
