@@ -9,7 +9,6 @@ use crate::verbs::Cq;
 use crate::work::{Arrival, Details, Fault, Lid, Notice, QpNumber, Status};
 
 const BATCH: usize = 32;
-const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
 
 /// Polls a queue whose ring is the provider's, a batch at a time.
 pub struct Poller {
@@ -24,10 +23,10 @@ pub struct Poller {
 
 impl Poller {
     pub fn new(cq: &Cq, timestamps: bool) -> Self {
-        let invalidated = match cq.context().info.vendor_id {
+        let invalidated = match cq.context().info.is_soft_roce() {
             // It passes on the kernel's own flag, whose bit verbs uses for checksums.
-            SOFT_ROCE_VENDOR => sys::IBV_WC_WITH_INV | sys::IBV_WC_IP_CSUM_OK,
-            _ => sys::IBV_WC_WITH_INV,
+            true => sys::IBV_WC_WITH_INV | sys::IBV_WC_IP_CSUM_OK,
+            false => sys::IBV_WC_WITH_INV,
         };
         Self {
             batch: Box::default(),

@@ -164,6 +164,11 @@ impl Connection {
             _ if device.has_atomics => Access::REMOTE,
             _ => Access::REMOTE_READ | Access::REMOTE_WRITE,
         };
+        let retries = match options.retries {
+            // It takes 7 to mean for ever, and so would never report a dead peer.
+            7 if device.is_soft_roce() => 6,
+            retries => retries,
+        };
         QpAttributes {
             access: Some(access),
             pkey_index: Some(self.identity.pkey_index),
@@ -171,7 +176,7 @@ impl Connection {
             qkey: Some(self.identity.qkey),
             mtu: Some(port.mtu.min(options.mtu.unwrap_or(port.mtu))),
             timeout: Some(options.timeout),
-            retries: Some(options.retries),
+            retries: Some(retries),
             rnr_retries: Some(options.rnr_retries),
             rnr_timer: Some(options.rnr_timer),
             send_psn: Some(self.psn),

@@ -65,6 +65,10 @@ pub struct DeviceInfo {
 }
 
 impl DeviceInfo {
+    pub(crate) fn is_soft_roce(&self) -> bool {
+        self.vendor_id == 0xff_ffff
+    }
+
     /// # Safety
     /// `context` is open.
     pub(super) unsafe fn query(

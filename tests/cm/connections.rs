@@ -86,7 +86,7 @@ in_guest! {
         let (ours, theirs) = (end.qp.query()?, server.join().unwrap());
         let timers = [ours.timeout, ours.retries, ours.rnr_retries, ours.rnr_timer];
         assert_eq!(timers, [17, 3, 4, 5].map(Some));
-        assert_eq!((theirs.retries, theirs.peer), (Some(7), Some(end.qp.number())));
+        assert_eq!((theirs.retries, theirs.peer), (Some(6), Some(end.qp.number())));
         assert_eq!((ours.send_psn, ours.receive_psn), (theirs.receive_psn, theirs.send_psn));
         for attributes in [ours, theirs] {
             assert_eq!(attributes.route.unwrap().global.unwrap().traffic_class, 104);

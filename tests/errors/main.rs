@@ -193,6 +193,11 @@ scenarios! {
         b.responder.fail();
         b.post(Request::write(b.source(8), b.target()));
     } => "RetriesExceeded Error | Error";
+    peer_has_failed_and_retries_are_the_default(b: Reliable) {
+        b.reconnect(|options| options.timeout(10));
+        b.responder.fail();
+        b.post(Request::write(b.source(8), b.target()));
+    } => "RetriesExceeded Error | Error";
     peer_is_not_connected(b: Reliable) {
         b.reconnect(|options| options.timeout(10).retries(1));
         b.responder.qp.reset().unwrap();
