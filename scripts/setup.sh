@@ -18,6 +18,7 @@ test_packages=(
     ibverbs-utils:libibverbs-utils
     iproute2:iproute
     perftest:perftest
+    tcpdump:tcpdump
     valgrind:valgrind
     shellcheck:ShellCheck
     openmpi-bin:openmpi

@@ -50,6 +50,26 @@ impl ReceiverBuilder<'_> {
 
     /// Makes the receiver. It gets no frame until it has a flow or a subscription.
     pub fn build(self) -> Result<Receiver> {
+        let (receiver, ()) = self.build_with(|_| Ok::<_, Error>(()))?;
+        Ok(receiver)
+    }
+
+    /// Makes the receiver, and lets `attach` subscribe and attach rules before it has any buffer.
+    /// All of those therefore begin at the same frame, which for a replay is the first.
+    ///
+    /// It also returns what `attach` did, which is how the flows are kept.
+    pub fn build_with<T, E: From<Error>>(
+        self,
+        attach: impl FnOnce(&Receiver) -> Result<T, E>,
+    ) -> Result<(Receiver, T), E> {
+        let mut receiver = self.without_buffers()?;
+        let attached = attach(&receiver)?;
+        receiver.dropped_before = receiver.interface.out_of_buffer();
+        receiver.ring.start()?;
+        Ok((receiver, attached))
+    }
+
+    fn without_buffers(self) -> Result<Receiver> {
         let (device, port) = (self.interface.device(), self.interface.port());
         self.worker.check_on(device)?;
         device.context().ethernet_port(port)?;

@@ -71,6 +71,7 @@ pub struct FrameRing {
 }
 
 impl FrameRing {
+    /// The device gets no buffer until [`start`](Self::start).
     pub fn new(worker: &Worker, spec: &FrameSpec) -> Result<Self> {
         let (depth, stride) = (
             spec.depth.next_power_of_two().max(SHORTEST_RING),
@@ -112,7 +113,7 @@ impl FrameRing {
             Access::LOCAL_WRITE,
             MemoryOptions::new(),
         )?;
-        let mut ring = Self {
+        let ring = Self {
             taken: 0,
             repost_at: 0,
             buffers: memory.start(),
@@ -132,8 +133,11 @@ impl FrameRing {
             (0..depth as u64)
                 .for_each(|counter| wqes.write(counter, iter::once(ring.piece(counter))));
         }
-        ring.repost().map_err(|error| *error)?;
         Ok(ring)
+    }
+
+    pub fn start(&mut self) -> Result<()> {
+        self.repost().map_err(|error| *error)
     }
 
     pub fn depth(&self) -> usize {

@@ -34,6 +34,20 @@ fn a_lent_frame_is_not_overwritten_and_drops_are_counted(rig: Rig) {
     assert_eq!(rig.receiver().build().unwrap().dropped().unwrap(), 0);
 }
 
+fn flows_that_are_attached_while_building_begin_together(rig: Rig) {
+    let groups = [GROUP, "239.1.1.2:5000"];
+    let built = rig.receiver().build_with(|receiver| {
+        let first = receiver.subscribe(address(groups[0]))?;
+        rig.inject(&udp(groups[0], b"early"));
+        Ok::<_, Error>([first, receiver.subscribe(address(groups[1]))?])
+    });
+    let (mut receiver, _subscriptions) = built.unwrap();
+    let frames = groups.map(|group| udp(group, b"before the first poll"));
+    frames.iter().for_each(|frame| rig.inject(frame));
+    assert_eq!(drain(&mut receiver), frames);
+    assert_eq!(receiver.dropped().unwrap(), 0);
+}
+
 fn a_subscription_takes_tagged_and_untagged_frames_of_its_group_only(rig: Rig) {
     for (group, from, others) in [
         (GROUP, "10.0.0.9:1", ["239.1.1.1:5001", "239.1.1.2:5000"]),
@@ -152,6 +166,7 @@ fn a_flow_may_outlive_its_receiver(rig: Rig) {
 on_both_paths!(
     frames_arrive_whole_and_in_order_over_many_laps,
     a_lent_frame_is_not_overwritten_and_drops_are_counted,
+    flows_that_are_attached_while_building_begin_together,
     a_subscription_takes_tagged_and_untagged_frames_of_its_group_only,
     a_subscription_holds_the_kernels_membership,
     checksums_and_timestamps_are_reported,

@@ -1,5 +1,6 @@
 //! The `mlx5-direct` command.
 
+mod capture;
 mod channel;
 mod demo;
 mod host;
@@ -37,6 +38,8 @@ enum Command {
     Perf(Box<perf::Args>),
     /// Check every operation over loopback, through the engine and through libmlx5
     Selftest(selftest::Args),
+    /// Receive UDP groups past the kernel, and write their frames to a pcap file
+    Capture(capture::Args),
     /// Show verified traffic of every kind between two processes
     Demo,
     /// The second process of `perf`
@@ -51,6 +54,7 @@ fn main() -> ExitCode {
         Command::Info => info::run(device, cli.json),
         Command::Perf(args) => perf::run(&args, device, cli.json),
         Command::Selftest(args) => selftest::run(&args, device, cli.json),
+        Command::Capture(args) => capture::run(&args),
         Command::Demo => demo::run(device, cli.json),
         Command::Peer(args) => return perf::run_as_peer(&args, device),
     };

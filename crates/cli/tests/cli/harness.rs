@@ -135,7 +135,7 @@ pub struct Running {
 }
 
 impl Running {
-    fn read(&self, stream: &str) -> String {
+    pub fn read(&self, stream: &str) -> String {
         fs::read_to_string(self.output.path().join(stream)).unwrap()
     }
 

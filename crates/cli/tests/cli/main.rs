@@ -1,6 +1,8 @@
 //! Runs the built command as a user would, on the soft NIC and over loopback.
 
 mod bad_input;
+mod capture;
+mod feed;
 mod harness;
 mod info;
 mod message;
