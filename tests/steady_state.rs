@@ -13,12 +13,13 @@ use std::time::Duration;
 use std::{io, mem, thread};
 
 use mlx5_direct::message::{Messenger, Rank};
+use mlx5_direct::packet::{Interface, MacAddress, Receiver, UdpRoute};
 use mlx5_direct::transport::Datagram;
 use mlx5_direct::{
     Address, BufferList, BufferPool, CompletionQueue, Destination, Device, LocalKey, Notify, Path,
     QueuePair, Region, RemoteWrite, Request, Sge, SharedReceiveQueue, Worker,
 };
-use mlx5_softnic::SoftDevice;
+use mlx5_softnic::{Link, PortConfig, SoftDevice};
 
 const ROUNDS: u64 = 600;
 
@@ -71,6 +72,76 @@ fn an_eager_message_asks_nothing_of_the_system() {
         }
         assert_eq!((total.system_calls, total.allocator_calls), (0, 0));
     });
+}
+
+#[test]
+fn receiving_and_answering_frames_asks_nothing_of_the_system() {
+    metered(|meter| {
+        let port = PortConfig::new(Link::Roce);
+        let nic = SoftDevice::builder().port(port).stepped().plug().unwrap();
+        nic.record(true);
+        // The first attempt faults the code in.
+        let faults = (0..4).map(|_| {
+            let cost = answer_frames(&nic, meter);
+            assert_eq!((cost.system_calls, cost.allocator_calls), (0, 0));
+            cost.page_faults
+        });
+        assert_eq!(faults.min(), Some(0), "page faults");
+    });
+}
+
+/// Echoes each datagram of a subscription in each of the four ways to send.
+fn answer_frames(nic: &SoftDevice, meter: Meter<'_>) -> Cost {
+    let device = Device::open(nic.name()).unwrap();
+    let interface = Interface::on(&device, mlx5_direct::PortNumber::new(1)).unwrap();
+    let worker = Worker::builder(&device).path(Path::Direct).build().unwrap();
+    let feed = Receiver::builder(&worker, &interface).timestamps(true);
+    let mut feed = feed.depth(128).build().unwrap();
+    let (own, peer) = ("10.0.0.1:5000", "10.0.0.9:7000");
+    let _subscription = feed.subscribe(own.parse().unwrap()).unwrap();
+    let cq = worker.completion_queue(64).unwrap();
+    let mut sender = interface.sender(&worker, &cq).build().unwrap();
+    let (own, peer) = (own.parse().unwrap(), peer.parse().unwrap());
+    let route = UdpRoute::via(&interface, MacAddress::BROADCAST, own, peer);
+    let mut answer = route.prepare::<50>().unwrap();
+    let pool = BufferPool::new(&device, 1, 64).unwrap();
+
+    let mut total = Cost::default();
+    for round in 0..ROUNDS {
+        let (word, mut tick) = (round.to_ne_bytes(), Vec::new());
+        etherparse::PacketBuilder::ethernet2([2; 6], [0; 6])
+            .ipv4(peer.ip().octets(), own.ip().octets(), 64)
+            .udp(peer.port(), own.port())
+            .write(&mut tick, &word)
+            .unwrap();
+        nic.inject_frame(1, &tick);
+        let cost = meter.measure(|| {
+            assert_eq!(
+                cq.poll().map(Result::unwrap).count(),
+                usize::from(round > 0)
+            );
+            let trigger = sender.trigger().unwrap();
+            let frame = feed.poll().unwrap().unwrap();
+            assert!(frame.checksums_valid() && frame.timestamp().is_some());
+            let payload = frame.udp_payload().unwrap();
+            answer.payload_mut()[route.header_len()..].copy_from_slice(payload);
+            trigger.fire(&answer).unwrap();
+            sender.fire(&answer).unwrap();
+            sender.send_udp(&route, payload).unwrap();
+            let mut buffer = pool.take().unwrap();
+            route.write_frame(payload, &mut buffer).unwrap();
+            sender.post(Request::frame(buffer).checksums()).unwrap();
+            assert!(feed.poll().unwrap().is_none());
+        });
+        // A soft doorbell register is a file mapping, which faults at its first write.
+        if round > 0 {
+            total.add(cost);
+        }
+        while nic.step() > 0 {}
+        let sent = nic.take_sent_frames();
+        assert!(sent.len() == 4 && sent.iter().all(|frame| frame[42..50] == word));
+    }
+    total
 }
 
 #[test]

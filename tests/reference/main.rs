@@ -4,4 +4,5 @@
 
 mod barrier_probes;
 mod differential;
+mod ethernet;
 mod pingpong;

@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 mod device;
+mod flow;
 mod object;
 mod qp;
 mod receive;
@@ -13,6 +14,7 @@ mod send;
 pub mod sys;
 
 pub use device::{AddressHandle, CompletionQueue, Device, Region, Window, XrcDomain};
+pub use flow::Flow;
 pub use qp::{Capacity, Connection, Kind, QueuePair};
 pub use receive::{Receive, SharedQueue};
 pub use send::{Action, Interface, Send, Target};

@@ -17,6 +17,7 @@ pub enum Kind {
     XrcTarget,
     DcInitiator,
     DcTarget { key: u64 },
+    Ethernet,
 }
 
 /// The sizes of a queue pair.
@@ -65,6 +66,7 @@ impl QueuePair {
             Kind::XrcSender => (IBV_QPT_XRC_SEND, reliable),
             Kind::DcInitiator => (IBV_QPT_DRIVER, reliable),
             Kind::DcTarget { .. } => (IBV_QPT_DRIVER, 0),
+            Kind::Ethernet => (IBV_QPT_RAW_PACKET, IBV_QP_EX_WITH_SEND),
             Kind::XrcTarget => panic!("an XRC target is made on its domain"),
         };
         let mut attributes = ibv_qp_init_attr_ex {
@@ -82,6 +84,9 @@ impl QueuePair {
             create_flags: MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE,
             ..Default::default()
         };
+        if kind == Kind::Ethernet {
+            (mlx5.comp_mask, mlx5.create_flags) = (0, 0);
+        }
         if operations != 0 {
             attributes.comp_mask |= IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
             attributes.send_ops_flags = operations.into();
@@ -148,6 +153,7 @@ impl QueuePair {
             Kind::XrcTarget => &[open, serving, timed],
             Kind::DcInitiator => &[local, way, retrying],
             Kind::DcTarget { .. } => &[open, way | IBV_QP_MIN_RNR_TIMER],
+            Kind::Ethernet => &[IBV_QP_PORT, 0, 0],
         };
         let access = match self.kind {
             Kind::Uc => IBV_ACCESS_REMOTE_WRITE,
@@ -185,19 +191,28 @@ impl QueuePair {
         check(unsafe { ibv_modify_qp(self.object.raw, &mut attributes, mask) });
     }
 
+    fn layout(&self) -> mlx5dv_qp {
+        let mut layout = mlx5dv_qp::default();
+        let mut objects = mlx5dv_obj::default();
+        (objects.qp.in_, objects.qp.out) = (self.object.raw, &raw mut layout);
+        // SAFETY: the queue pair is live, and `layout` is a valid place for the answer.
+        check(unsafe { mlx5dv_init_obj(&mut objects, MLX5DV_OBJ_QP.into()) });
+        layout
+    }
+
+    /// The length of its send ring.
+    pub fn send_ring_blocks(&self) -> usize {
+        self.layout().sq.wqe_cnt as usize
+    }
+
     /// Zeroes the send ring, so that a byte which libmlx5 does not write is zero and not stale.
     ///
     /// # Safety
     /// It has a send queue, and the device has finished every request on it.
     pub unsafe fn zero_send_ring(&self) {
-        let mut layout = mlx5dv_qp::default();
-        let mut objects = mlx5dv_obj::default();
-        (objects.qp.in_, objects.qp.out) = (self.object.raw, &raw mut layout);
+        let ring = self.layout().sq;
+        let bytes = (ring.wqe_cnt * ring.stride) as usize;
         // SAFETY: the layout describes a live ring, which the caller says is idle.
-        unsafe {
-            check(mlx5dv_init_obj(&mut objects, MLX5DV_OBJ_QP.into()));
-            let bytes = layout.sq.wqe_cnt * layout.sq.stride;
-            layout.sq.buf.cast::<u8>().write_bytes(0, bytes as usize);
-        }
+        unsafe { ring.buf.cast::<u8>().write_bytes(0, bytes) };
     }
 }

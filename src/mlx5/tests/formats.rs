@@ -5,12 +5,12 @@ use std::mem::offset_of;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::{data_segment, laid_out};
-use crate::mlx5::Cqe;
 use crate::mlx5::wqe::{self, Credential};
+use crate::mlx5::{Cqe, ethernet};
 use crate::sys::*;
 use crate::work::{
-    Access, Address, Arrival, DcKey, Flags, LocalKey, Opcode, QKey, QpNumber, RemoteKey, Sge,
-    SrqNumber, Status, WindowChange, WindowKind,
+    Access, Address, Arrival, DcKey, FRAME_LEAD, Flags, LocalKey, Opcode, QKey, QpNumber,
+    RemoteKey, Sge, SrqNumber, Status, WindowChange, WindowKind,
 };
 
 #[test]
@@ -61,6 +61,31 @@ fn segments_that_say_where_a_request_goes() {
         expected[C_VECTOR_QPN..][..4].copy_from_slice(&qp.to_be_bytes());
         let vector = wqe::address_vector(&handle, QpNumber::new(0xab_cdef), credential);
         assert_eq!(vector.as_bytes(), expected);
+    }
+}
+
+#[test]
+fn the_ethernet_segment() {
+    assert_eq!(FRAME_LEAD, C_ETHERNET_FRAME);
+    for (checksums, flags) in [(false, 0), (true, C_ETH_WQE_L3_CSUM | C_ETH_WQE_L4_CSUM)] {
+        let fields = [
+            (C_ETHERNET_CHECKSUMS, 1, flags as u64),
+            (C_ETHERNET_INLINED, 2, 0x0312),
+        ];
+        let lead = ethernet::lead(0x0312, checksums);
+        assert_eq!(lead.to_le_bytes()[..], laid_out(16, &fields));
+    }
+}
+
+#[test]
+fn every_check_byte_of_a_frame() {
+    const BOTH: usize = C_CQE_L3_OK | C_CQE_L4_OK;
+    for checks in 0..=u8::MAX {
+        let details = cqe(&[(C_CQE_CHECKS, 1, checks.into())]).details(true);
+        assert_eq!(
+            details.checksums_valid != 0,
+            usize::from(checks) & BOTH == BOTH
+        );
     }
 }
 
