@@ -51,6 +51,10 @@ struct Readme;
 #[doc = include_str!("../docs/performance.md")]
 struct Performance;
 
+#[cfg(doctest)]
+#[doc = include_str!("../docs/ethernet.md")]
+struct EthernetGuide;
+
 mod connect;
 mod error;
 mod fallback;
