@@ -94,7 +94,7 @@ fn each_breach_closes_that_channel_alone(lab: &Lab) -> Outcome {
         (vec![as_nobody], "another's rank"),
         (vec![frame(8, 0, &[0; 7])], "wrong length"),
         (vec![frame(17, 0, &[0; 16])], "wrong length"),
-        (vec![frame(EAGER, 0, &[0; EAGER_LIMIT + 1])], "length error"),
+        (vec![frame(EAGER, 0, &[0; EAGER_LIMIT + 1])], "local "),
         (vec![control(0xee, 0, 0, 0)], "unknown kind"),
         (vec![control(SIGNAL, u64::MAX, 0, 0)], "unknown signal"),
         (vec![frame(EAGER, 0, &[1; 20]); 10], "more messages than"),

@@ -73,7 +73,9 @@ fn queue_pairs_come_and_go_without_taking_buffers(lab: &Lab) -> Outcome {
         lab.next(&a.cq).unwrap_err();
         drop(b);
         assert_eq!(next(lab, &mut ring), (number, Ok(b"kept".to_vec())));
-        assert_eq!(next(lab, &mut ring), (number, Err(Status::LocalLength)));
+        // Soft-RoCE gives the second of these.
+        let too_long = [Status::LocalLength, Status::LocalOperation].map(|it| (number, Err(it)));
+        assert!(too_long.contains(&next(lab, &mut ring)));
     }
     Ok(())
 }

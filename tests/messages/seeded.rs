@@ -59,10 +59,14 @@ fn random_pieces(random: &mut Rng, bytes: Vec<u8>) -> Pieces<Vec<u8>> {
 }
 
 impl Flow {
-    fn message(&self, tag: u64) -> Vec<u8> {
+    fn len(&self, tag: u64) -> usize {
         let mut random = Rng::with_seed(self.seed ^ tag << 32);
         let most = [16, 80, 300, 3000, LONGEST][random.usize(..5)];
-        pattern(self.seed + tag, random.usize(..=most))
+        random.usize(..=most)
+    }
+
+    fn message(&self, tag: u64) -> Vec<u8> {
+        pattern(self.seed + tag, self.len(tag))
     }
 
     fn send(&mut self, net: &mut Net, random: &mut Rng) {
@@ -102,7 +106,7 @@ impl Flow {
         if next == MESSAGES || self.receives.len() > 3 {
             return;
         }
-        let len = self.message(next).len();
+        let len = self.len(next);
         let is_eager = |it: Envelope| it.protocol == Protocol::Eager;
         if self.receives.is_empty() && random.bool() {
             if receiver.probe(self.from, NOW).is_ok_and(is_eager) {
@@ -181,17 +185,21 @@ fn run_with(lab: &Lab, seed: u64, peer_timeout: Duration, inject: impl FnOnce())
         fates: Vec::new(),
     });
     let mut flows: Vec<Flow> = flows.collect();
-    lab.until("the end of the traffic", || {
-        for _ in 0..random.usize(1..30) {
-            let flow = random.choice(&mut flows).unwrap();
-            match random.u8(..3) {
-                0 => flow.send(&mut net, &mut random),
-                1 => flow.receive(&mut net, &mut random),
-                _ => _ = net[flow.to].progress(),
+    let settled = |flows: &[Flow]| flows.iter().map(|flow| flow.fates.len()).sum::<usize>();
+    while !flows.iter().all(Flow::is_over) {
+        let before = settled(&flows);
+        lab.until("the next message, or the end", || {
+            for _ in 0..random.usize(1..30) {
+                let flow = random.choice(&mut flows).unwrap();
+                match random.u8(..3) {
+                    0 => flow.send(&mut net, &mut random),
+                    1 => flow.receive(&mut net, &mut random),
+                    _ => _ = net[flow.to].progress(),
+                }
             }
-        }
-        flows.iter().all(Flow::is_over).then_some(())
-    });
+            (settled(&flows) > before || flows.iter().all(Flow::is_over)).then_some(())
+        });
+    }
     flows.iter().map(Flow::losses).sum()
 }
 
