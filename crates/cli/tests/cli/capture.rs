@@ -97,7 +97,7 @@ fn several_groups_lose_no_frame_and_a_repeated_one_doubles_none() {
     let feed = Feed::mixed(3000);
     let host = replaying(&feed::pcap(&feed.frames()));
     // These give the replay time to run, if it could start at the first subscription.
-    let idle: String = (1..60).map(|port| format!("239.0.0.1:{port},")).collect();
+    let idle: String = (1..1000).map(|port| format!("10.0.0.1:{port},")).collect();
     let [a, b, c, d] = GROUPS;
     let groups = format!("--udp {idle}{a} --udp {b} --udp udp://{a} --udp {c},{d} --udp {d}");
     let finished = capture(&host, &format!("{groups} -w out.pcap"));
