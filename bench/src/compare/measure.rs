@@ -5,7 +5,7 @@ use std::panic::resume_unwind;
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
-use std::{env, fs, thread};
+use std::{env, fs, iter, thread};
 
 use anyhow::{Context, Result, ensure};
 use mlx5_direct_bench::{Implementation, Meter, ROUND};
@@ -14,11 +14,13 @@ use crate::Row;
 
 /// Enough for every ring to wrap, and for leases to be renewed, inside the count.
 const COUNTED_ROUNDS: usize = 8;
-const TIMED_ROUNDS: usize = 200;
+const TIMED_ROUNDS: usize = 40;
+/// A shared host has slow spells, which must not fall on one implementation alone.
+const TIMED_PASSES: usize = 5;
 const WARM_UP_ROUNDS: usize = 2;
 
-/// An operation, and its time in nanoseconds.
-type Timing = (String, f64);
+/// An operation, and its nanoseconds or instructions.
+type Cost = (String, f64);
 
 /// The time that a tenth of the samples beat: the cost on a core that nothing else disturbs.
 fn undisturbed(mut samples: Vec<Duration>) -> Duration {
@@ -31,13 +33,13 @@ pub fn run_cases(
     implementation: Implementation,
     only: &[String],
     rounds: usize,
-) -> Result<Vec<Timing>> {
+) -> Result<Vec<Cost>> {
     let mut meter = Meter::default();
     (0..rounds).for_each(|_| meter.measure(|| ()));
     let overhead = undisturbed(meter.take());
     let mut cases = implementation.cases()?;
     cases.retain(|case| only.is_empty() || only.contains(&case.op));
-    let mut timings: Vec<Timing> = Vec::new();
+    let mut timings: Vec<Cost> = Vec::new();
     for case in cases {
         let failed = || format!("{} through {implementation}", case.op);
         let mut running = case.start().with_context(failed)?;
@@ -75,7 +77,7 @@ impl Plan<'_> {
         mut command: Command,
         implementation: Implementation,
         rounds: usize,
-    ) -> Result<Vec<Timing>> {
+    ) -> Result<Vec<Cost>> {
         command.args([
             format!("--impl={implementation}"),
             format!("--rounds={rounds}"),
@@ -98,7 +100,7 @@ impl Plan<'_> {
     }
 
     /// Instructions per operation, for each case in turn.
-    fn count(&self, implementation: Implementation) -> Result<Vec<f64>> {
+    fn count(&self, implementation: Implementation) -> Result<Vec<Cost>> {
         let dumps = tempfile::tempdir()?;
         let mut destination = OsString::from("--callgrind-out-file=");
         destination.push(dumps.path().join("dump"));
@@ -107,17 +109,16 @@ impl Plan<'_> {
             .args(["--quiet", "--tool=callgrind"])
             .args(Meter::CALLGRIND_OPTIONS);
         callgrind.arg(destination).arg(env::current_exe()?);
-        let cases = self.run(callgrind, implementation, COUNTED_ROUNDS)?.len();
+        let cases = self.run(callgrind, implementation, COUNTED_ROUNDS)?;
         let counted = |cut: usize| instructions_in(&dumps.path().join(format!("dump.{cut}")));
         let (overhead, operations) = (counted(1)?, (COUNTED_ROUNDS * ROUND) as f64);
-        (0..cases)
-            .map(|case| Ok((counted(2 * case + 3)? - overhead) / operations))
+        (0..).zip(cases).map(|(case, (op, _))| Ok((op, (counted(2 * case + 3)? - overhead) / operations)))
             .collect()
     }
 
     /// Counts are taken all at once, since load does not change them; times are taken alone.
     pub fn rows(&self, implementations: &[Implementation]) -> Result<Vec<Row>> {
-        let counts: Vec<Vec<f64>> = thread::scope(|scope| {
+        let counts: Vec<Vec<Cost>> = thread::scope(|scope| {
             let start = |&which: &Implementation| scope.spawn(move || self.count(which));
             let running: Vec<_> = implementations.iter().map(start).collect();
             running
@@ -126,24 +127,16 @@ impl Plan<'_> {
                 .collect::<Result<_>>()
         })?;
         let mut rows: Vec<Row> = Vec::new();
-        for (&implementation, counts) in implementations.iter().zip(counts) {
-            let timings = self.run(
-                Command::new(env::current_exe()?),
-                implementation,
-                TIMED_ROUNDS,
-            )?;
-            rows.extend(
-                timings
-                    .into_iter()
-                    .zip(counts)
-                    .map(|((op, ns), instructions)| Row {
-                        op,
-                        implementation,
-                        instructions: (instructions * 10.0).round() / 10.0,
-                        ns: (ns * 100.0).round() / 100.0,
-                    }),
-            );
-        }
-        Ok(rows)
-    }
+for (&implementation, counts) in implementations.iter().zip(counts) {
+rows.extend(counts.into_iter().map(|(op, instructions)| Row { op, implementation, instructions: (instructions * 10.0).round() / 10.0, ns: f64::INFINITY }));
+}
+for &implementation in iter::repeat_n(implementations, TIMED_PASSES).flatten() {
+let timings = self.run(Command::new(env::current_exe()?), implementation, TIMED_ROUNDS)?;
+let own = rows.iter_mut().filter(|row| row.implementation == implementation);
+for (row, (_, ns)) in own.zip(timings) {
+row.ns = row.ns.min((ns * 100.0).round() / 100.0);
+}
+}
+Ok(rows)
+}
 }
