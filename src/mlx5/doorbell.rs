@@ -105,11 +105,11 @@ impl Doorbell {
         let half = self.next_half.get();
         barrier::to_device();
         // After that barrier the turn is one instruction on memory; after the next, the following
-// post would have to wait for it. So would it if the compiler narrowed this to one byte.
-let turn: *mut *mut u64 = self.next_half.as_ptr();
-// SAFETY: the cell is ours, and not borrowed.
-unsafe { turn.write_volatile(turn.read_volatile().map_addr(|half| half ^ other_half)) };
-// The record must be complete on its own: the device resumes from it if it drops a doorbell.
+        // post would have to wait for it. So would it if the compiler narrowed this to one byte.
+        let turn: *mut *mut u64 = self.next_half.as_ptr();
+        // SAFETY: the cell is ours, and not borrowed.
+        unsafe { turn.write_volatile(turn.read_volatile().map_addr(|half| half ^ other_half)) };
+        // The record must be complete on its own: the device resumes from it if it drops a doorbell.
         // SAFETY: the caller vouches for the record.
         unsafe { record.write_volatile(producer.0) };
         barrier::flush_write_combining();

@@ -115,7 +115,9 @@ fn a_refused_transition_names_the_attribute_at_fault(lab: &Lab) -> Outcome {
         &["Init to ReadyToReceive", "needs `rnr_timer`, `peer`"],
     );
     assert_error(fresh.modify(&surplus), kind, &["does not take `retries`"]);
-    let too_late = running.modify(&change(None, |change| change.mtu = good.mtu));
+    let too_late = running.modify(&change(Some(QpState::ReadyToSend), |change| {
+        change.mtu = good.mtu;
+    }));
     assert_error(
         too_late,
         kind,

@@ -95,10 +95,10 @@ fn posting_inside_the_poll_loop_echoes_a_stream(lab: &Lab) -> Outcome {
     let mut ends = [small()?, small()?];
     let [a, b] = &mut ends;
     connect(a, b);
-    assert_eq!(
-        (a.fill_receives(&pool, 0), b.fill_receives(&pool, 1)),
-        (4, 4)
-    );
+    for _ in 0..4 {
+        a.receive(pool.take()?, 0)?;
+        b.receive(pool.take()?, 1)?;
+    }
     a.send_inline(&0u32.to_le_bytes())?;
     let mut expected: u32 = 0;
     lab.until("the echoes", || {

@@ -112,7 +112,9 @@ impl Plan<'_> {
         let cases = self.run(callgrind, implementation, COUNTED_ROUNDS)?;
         let counted = |cut: usize| instructions_in(&dumps.path().join(format!("dump.{cut}")));
         let (overhead, operations) = (counted(1)?, (COUNTED_ROUNDS * ROUND) as f64);
-        (0..).zip(cases).map(|(case, (op, _))| Ok((op, (counted(2 * case + 3)? - overhead) / operations)))
+        (0..)
+            .zip(cases)
+            .map(|(case, (op, _))| Ok((op, (counted(2 * case + 3)? - overhead) / operations)))
             .collect()
     }
 
@@ -127,16 +129,27 @@ impl Plan<'_> {
                 .collect::<Result<_>>()
         })?;
         let mut rows: Vec<Row> = Vec::new();
-for (&implementation, counts) in implementations.iter().zip(counts) {
-rows.extend(counts.into_iter().map(|(op, instructions)| Row { op, implementation, instructions: (instructions * 10.0).round() / 10.0, ns: f64::INFINITY }));
-}
-for &implementation in iter::repeat_n(implementations, TIMED_PASSES).flatten() {
-let timings = self.run(Command::new(env::current_exe()?), implementation, TIMED_ROUNDS)?;
-let own = rows.iter_mut().filter(|row| row.implementation == implementation);
-for (row, (_, ns)) in own.zip(timings) {
-row.ns = row.ns.min((ns * 100.0).round() / 100.0);
-}
-}
-Ok(rows)
-}
+        for (&implementation, counts) in implementations.iter().zip(counts) {
+            rows.extend(counts.into_iter().map(|(op, instructions)| Row {
+                op,
+                implementation,
+                instructions: (instructions * 10.0).round() / 10.0,
+                ns: f64::INFINITY,
+            }));
+        }
+        for &implementation in iter::repeat_n(implementations, TIMED_PASSES).flatten() {
+            let timings = self.run(
+                Command::new(env::current_exe()?),
+                implementation,
+                TIMED_ROUNDS,
+            )?;
+            let own = rows
+                .iter_mut()
+                .filter(|row| row.implementation == implementation);
+            for (row, (_, ns)) in own.zip(timings) {
+                row.ns = row.ns.min((ns * 100.0).round() / 100.0);
+            }
+        }
+        Ok(rows)
+    }
 }
