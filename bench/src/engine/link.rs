@@ -101,6 +101,27 @@ receive_loop!(
     QueuePair<mlx5_direct::transport::Datagram>
 );
 
+/// Adds up ids and lengths, as [`Tier::poll`] does.
+#[inline(never)]
+fn take_and_repost<T: Tier>(
+    cq: &CompletionQueue,
+    qp: &mut QueuePair,
+    memory: &mut T,
+) -> Result<u64> {
+    let mut sum: u64 = 0;
+    for done in cq.poll() {
+        let done = done?;
+        let id = done.id();
+        sum += id + done.received_len().unwrap_or(0) as u64;
+        memory.put_back(done);
+        if let Some(piece) = memory.pieces(id as usize % ROUND).next() {
+            // SAFETY: as in `send`.
+            unsafe { qp.receive_raw(piece, id) }.map_err(Into::into)?;
+        }
+    }
+    Ok(sum)
+}
+
 #[inline(never)]
 fn poll_empty(cq: &CompletionQueue, handle: fn(u64)) -> Result<()> {
     for _ in 0..ROUND {
@@ -239,6 +260,21 @@ impl<T: Tier> Link<T> {
             "a signalled write did not complete"
         );
         self.site.check_written(8)
+    }
+
+    /// The queue is kept full, and each buffer goes back as soon as it has completed.
+    pub fn repost(&mut self, meter: &mut Meter) -> Result<()> {
+        self.post_receives()?;
+        self.post_sends()?;
+        self.complete_sends()?;
+        let (cq, qp) = (&self.site.receives, &mut self.receiver);
+        check_ids(
+            meter.measure(|| take_and_repost(cq, qp, &mut self.incoming))?,
+            MESSAGE,
+        )?;
+        self.post_sends()?;
+        self.complete_sends()?;
+        self.complete_receives()
     }
 
     pub fn poll_receives(&mut self, meter: &mut Meter) -> Result<()> {

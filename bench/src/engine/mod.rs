@@ -53,6 +53,7 @@ fn cases_of<T: Tier>(path: Path) -> Vec<Case> {
         link("poll_empty", Link::poll_empty),
         link("poll_x32", Link::poll_sends),
         link("poll_recv_x32", Link::poll_receives),
+        link("poll_and_repost", Link::repost),
         link("poll_1_in_8", Link::poll_selective),
         link("write_slice", Link::write_slice::<8>),
         shared("srq_recv_x32", Link::receive),

@@ -36,14 +36,23 @@ pub enum Backend {
     Absent,
 }
 
+/// A receive may take the hot path if its counter is below `open`.
+#[derive(Default)]
+struct Gate {
+    /// No further than the lease, nor than the ring had room when it was last worked out.
+    open: Cell<u64>,
+    /// The end of the lease, or zero if the queue is not of this gate's kind.
+    limit: Cell<u64>,
+}
+
 #[repr(C, align(128))]
 pub struct ReceiveQueue {
     /// Receives posted in all.
     producer: Cell<u64>,
-    /// As the gate of a send queue, for a direct ring of one piece to a receive.
-    ring_gate: Cell<u64>,
-    /// The same for such a shared queue.
-    shared_gate: Cell<u64>,
+    /// For a direct ring of one piece to a receive.
+    ring_gate: Gate,
+    /// For such a shared queue.
+    shared_gate: Gate,
     /// Receives finished in all.
     consumer: Cell<u64>,
     records: Records<ReceiveRecord, 16>,
@@ -72,8 +81,8 @@ impl ReceiveQueue {
         let spare = usize::from(matches!(backend, Backend::SharedRing(_)));
         Self {
             producer: Cell::new(0),
-            ring_gate: Cell::new(0),
-            shared_gate: Cell::new(0),
+            ring_gate: Gate::default(),
+            shared_gate: Gate::default(),
             consumer: Cell::new(0),
             records: Records::new(capacity + spare, VACANT),
             limits: Limits {
@@ -140,7 +149,10 @@ impl ReceiveQueue {
         if let Some(piece) = data.single()
             && piece.len() as i32 > 0
         {
-            if counter < gate.get() {
+            if counter < gate.open.get() || {
+                cold_path();
+                counter < self.reopen(gate)
+            } {
                 self.producer.set(counter + 1);
                 // SAFETY: each gate opens only for its own backend, and only over free slots, of
                 // which each has a record. The caller vouches for the memory.
@@ -182,7 +194,9 @@ impl ReceiveQueue {
     ) -> Result<(), PostError> {
         data.measure(&self.limits)?;
         let counter = self.producer.get();
-        if counter >= self.lease_end.get() {
+        if self.posted() as u64 >= self.capacity {
+            return Err(PostError::QueueFull);
+        } else if counter >= self.lease_end.get() {
             self.renew_lease()?;
         }
         let slot = match &self.backend {
@@ -215,23 +229,30 @@ impl ReceiveQueue {
         Ok(())
     }
 
+    /// A queue that is kept full comes here for every receive, so its lease reaches past the ring.
+    #[inline(always)]
+    fn reopen(&self, gate: &Gate) -> u64 {
+        gate.open
+            .set(gate.limit.get().min(self.consumer.get() + self.capacity));
+        gate.open.get()
+    }
+
     #[cold]
     fn renew_lease(&self) -> Result<(), PostError> {
-        let room = self.capacity.checked_sub(self.posted() as u64 + 1);
-        let more = self
-            .cq
-            .admit(&self.lease, room.ok_or(PostError::QueueFull)?);
+        let more = self.cq.admit(&self.lease, u64::MAX);
         self.set_lease_end(self.producer.get() + 1 + more.ok_or(PostError::CompletionQueueFull)?);
         Ok(())
     }
 
     fn set_lease_end(&self, end: u64) {
         self.lease_end.set(end);
-        match &self.backend {
-            Backend::Ring(ring) if ring.is_narrow() => self.ring_gate.set(end),
-            Backend::SharedRing(ring) if ring.is_narrow() => self.shared_gate.set(end),
-            _ => {}
-        }
+        let gate = match &self.backend {
+            Backend::Ring(ring) if ring.is_narrow() => &self.ring_gate,
+            Backend::SharedRing(ring) if ring.is_narrow() => &self.shared_gate,
+            _ => return,
+        };
+        gate.limit.set(end);
+        self.reopen(gate);
     }
 
     /// Shows the device every receive that has been written.
