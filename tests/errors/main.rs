@@ -104,7 +104,7 @@ scenarios! {
     wrong_remote_key_with_immediate(b: Reliable) {
         b.receive(b.sink(8));
         b.post(Request::write(b.source(8), with_wrong_remote_key(b.target())).immediate(1));
-    } => "RemoteAccess Error | Flushed QpAccessError Error",
+    } => "RemoteAccess Error | LocalAccess QpAccessError Error",
      rxe "RemoteAccess Error | RemoteAccess Error";
     empty_write_with_a_wrong_key(b: Reliable) {
         b.post(Request::write((), with_wrong_remote_key(b.target())));

@@ -146,7 +146,17 @@ impl Qp {
                 self.receive(shared, user, request, payload)?;
             }
             Operation::Write(target, immediate) => {
-                let memory = self.reach(shared, user, request, target, Access::REMOTE_WRITE)?;
+                let memory = self.reach(shared, user, request, target, Access::REMOTE_WRITE);
+                // The packet with the immediate takes its receive even if it is denied.
+                if memory.is_err()
+                    && immediate.is_some()
+                    && request.is_last()
+                    && self.transport.is_reliable()
+                    && let Ok(reception) = self.begin(shared, request)
+                {
+                    self.fail_reception(shared, &reception, Syndrome::LocalAccess);
+                }
+                let memory = memory?;
                 let scrambled = match &memory {
                     Some(memory) => self.scramble(shared, request, memory, payload)?,
                     None => None,
