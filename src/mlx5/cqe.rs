@@ -94,9 +94,9 @@ impl Cqe {
         self.op_own & (0xc0 | FORMAT) == 0
     }
 
-    /// An Ethernet frame that was received, and not compressed.
+    /// A send or an Ethernet frame that was received, with no immediate data and no compression.
     #[inline(always)]
-    pub fn is_plain_frame(&self) -> bool {
+    pub fn is_plain_message(&self) -> bool {
         self.op_own & !(OWNER | SOLICITED) == Arrival::SEND.0 << 4
     }
 

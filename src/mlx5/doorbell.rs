@@ -16,7 +16,7 @@ pub struct RecordWord(pub(super) u32);
 impl RecordWord {
     #[inline(always)]
     pub fn new(producer: u64) -> Self {
-        // The low 16 bits, big-endian. Masking last saves a zero extension.
+        // The low 16 bits, big-endian.
         Self((producer as u32).to_be() & 0xffff_0000)
     }
 }

@@ -3,6 +3,7 @@
 use std::mem::offset_of;
 
 use super::doorbell::{Block, Doorbell, RecordWord, copy_lanes};
+use super::inline::COUNT_BYTES;
 use super::lane::{Lane, lane, or};
 use super::wqe::{self, Control, INLINE_FLAG, QpField, SEGMENTS_PER_BLOCK, Segment};
 use super::{SendRing, ethernet};
@@ -13,7 +14,6 @@ const LONGEST_HEAD: usize = 5;
 
 /// Puts the inline count on a segment's boundary.
 const LEAD_ROOM: usize = 20;
-const COUNT_BYTES: usize = 4;
 
 /// A WQE with `N` bytes inline, but for what its ring adds: the counter and the queue pair.
 #[derive(Clone)]

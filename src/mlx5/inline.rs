@@ -7,7 +7,7 @@
 
 use super::wqe::{INLINE_FLAG, Segment};
 
-const COUNT_BYTES: usize = 4;
+pub const COUNT_BYTES: usize = 4;
 
 #[inline(always)]
 fn count(len: u32) -> u128 {

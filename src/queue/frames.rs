@@ -192,7 +192,7 @@ impl FrameRing {
         let Some(next) = source.peek() else {
             return Ok(None);
         };
-        let mut details: Details = if next.cqe.is_plain_frame() {
+        let mut details: Details = if next.cqe.is_plain_message() {
             source.advance_past(&next);
             next.cqe.details(true)
         } else {

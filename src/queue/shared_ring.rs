@@ -94,7 +94,7 @@ impl SharedReceiveRing {
     #[inline(always)]
     pub fn poll(&mut self) -> Option<(QpNumber, Result<&[u8], Status>)> {
         let next = self.cq.source.peek()?;
-        let (qp, slot, len) = if next.cqe.is_plain_frame() {
+        let (qp, slot, len) = if next.cqe.is_plain_message() {
             self.cq.source.advance_past(&next);
             let (details, slot) = (
                 next.cqe.details(true),
