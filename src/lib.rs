@@ -79,7 +79,7 @@ pub use memory::{
 pub use queue::{
     Batch, Completion, CompletionQueue, ConnectOptions, CqOptions, Destination, Endpoint, Failed,
     FallbackReason, FramePayload, Inline, MulticastGroup, Notify, Path, Payload, Poll, Prepared,
-    QueuePair, QueuePairBuilder, ReceiveBatch, Refused, Request, SafePayload, Sender,
+    QueuePair, QueuePairBuilder, ReceiveBatch, Refused, Request, SafePayload, SenderAddress,
     SharedReceiveQueue, SharedReceiveQueueBuilder, SharedReceiveRing, Sink, Trigger, Worker,
     WorkerBuilder, XrcTarget, op, transport,
 };

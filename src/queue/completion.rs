@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::Sender;
+use super::SenderAddress;
 use super::core::Report;
 use crate::error::{Error, ErrorKind};
 use crate::memory::{Buffer, BufferList, Frozen, Held};
@@ -160,7 +160,7 @@ impl Completion {
 
     /// Of a datagram in a [`Buffer`]: who sent it. See [`QueuePair::reply_to`](crate::QueuePair::reply_to).
     #[inline]
-    pub fn sender(&self) -> Option<Sender> {
+    pub fn sender(&self) -> Option<SenderAddress> {
         let header = self
             .held
             .inspect(|buffer: &Buffer| buffer.slot().whole_room().first_chunk().copied());
@@ -169,8 +169,9 @@ impl Completion {
 
     /// Of a datagram in any other memory: who sent it, given the first 40 bytes of that memory.
     #[inline]
-    pub fn sender_from(&self, header: &[u8; GRH_BYTES]) -> Option<Sender> {
-        (self.is_receive() && self.header_bytes != 0).then(|| Sender::new(&self.details, header))
+    pub fn sender_from(&self, header: &[u8; GRH_BYTES]) -> Option<SenderAddress> {
+        (self.is_receive() && self.header_bytes != 0)
+            .then(|| SenderAddress::new(&self.details, header))
     }
 
     /// Of a receive into a [`Buffer`]: the buffer, holding the message. After a write with immediate

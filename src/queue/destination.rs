@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::connection::route;
 use super::core::Aim;
-use super::transport::{Datagram, Dc, Transport};
+use super::transport::{Datagram, DcInitiator, Transport};
 use super::{ConnectOptions, Endpoint, QueuePair};
 use crate::error::{Error, Result};
 use crate::fallback;
@@ -17,7 +17,7 @@ use crate::work::{Details, GRH_BYTES, Gid, Lid, QKey, QpNumber};
 
 const MULTICAST_QP: QpNumber = QpNumber::new(0xff_ffff);
 
-/// A peer of a datagram queue pair, or as `Destination<Dc>` of a DC initiator, ready to be sent to.
+/// A peer of a datagram queue pair, or as `Destination<DcInitiator>` of a DC initiator, ready to be sent to.
 ///
 /// Making one can take a system call, so keep it. It serves every queue pair of its transport, port
 /// and protection domain, on any thread.
@@ -68,7 +68,7 @@ impl<T> Aim for &Destination<T> {
 /// Who sent a datagram. It can be the key of a map of [`Destination`]s.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-pub struct Sender {
+pub struct SenderAddress {
     /// The sender's queue pair.
     pub qp: QpNumber,
     /// The sender's LID. It means nothing on Ethernet, and is zero whenever there is a GID there.
@@ -78,7 +78,7 @@ pub struct Sender {
     service_level: u8,
 }
 
-impl Sender {
+impl SenderAddress {
     pub(super) fn new(details: &Details, header: &[u8; GRH_BYTES]) -> Self {
         const INFINIBAND_NEXT_HEADER: u8 = 0x1b;
         let gid = (details.source & Details::GRH_PRESENT != 0).then(|| source_gid(header));
@@ -198,11 +198,11 @@ macro_rules! destinations {
 }
 
 destinations!(Datagram, |peer| Credential::Datagram(peer.qkey));
-destinations!(Dc, |peer| Credential::Dc(peer.dc_key));
+destinations!(DcInitiator, |peer| Credential::Dc(peer.dc_key));
 
 impl QueuePair<Datagram> {
     /// The destination of a datagram's sender, which is taken to have this queue pair's Q_Key.
-    pub fn reply_to(&self, sender: &Sender) -> Result<Destination> {
+    pub fn reply_to(&self, sender: &SenderAddress) -> Result<Destination> {
         let mut options = self.connection.identity.options;
         if self.connection.identity.local.info.link_layer == LinkLayer::InfiniBand {
             options = options.service_level(sender.service_level);

@@ -49,9 +49,9 @@ transports! {
     Datagram: Datagram;
     /// The sending end of XRC: reliable, to any receive queue behind one
     /// [`XrcTarget`](crate::XrcTarget).
-    Xrc: XrcSender;
+    XrcSender: XrcSender;
     /// A DC initiator: reliable, to any [`DcTarget`], with a connection made for each request.
-    Dc: DcInitiator;
+    DcInitiator: DcInitiator;
     /// The end of DC that initiators reach. It only receives.
     DcTarget: DcTarget;
     /// The sending of raw Ethernet frames. See [`packet`](crate::packet).
@@ -125,19 +125,19 @@ macro_rules! implement {
 }
 
 implement! {
-    Sends: Reliable, Unreliable, Datagram, Xrc, Dc, Ethernet;
+    Sends: Reliable, Unreliable, Datagram, XrcSender, DcInitiator, Ethernet;
     Receives: Reliable, Unreliable, Datagram;
-    Connected: Reliable, Unreliable, Xrc;
+    Connected: Reliable, Unreliable, XrcSender;
     Paired: Reliable, Unreliable;
-    Carries<op::Send>: Reliable, Unreliable, Datagram, Xrc, Dc;
-    Carries<op::Write>: Reliable, Unreliable, Xrc, Dc;
-    Carries<op::SendInvalidate>: Reliable, Xrc, Dc;
-    Carries<op::Read>: Reliable, Xrc, Dc;
-    Carries<op::Atomic>: Reliable, Xrc, Dc;
+    Carries<op::Send>: Reliable, Unreliable, Datagram, XrcSender, DcInitiator;
+    Carries<op::Write>: Reliable, Unreliable, XrcSender, DcInitiator;
+    Carries<op::SendInvalidate>: Reliable, XrcSender, DcInitiator;
+    Carries<op::Read>: Reliable, XrcSender, DcInitiator;
+    Carries<op::Atomic>: Reliable, XrcSender, DcInitiator;
     Carries<op::Nop>: Reliable, Unreliable;
     Carries<op::Frame>: Ethernet;
     Reaches<()>: Reliable, Unreliable, Ethernet;
     Reaches<&Destination<Datagram>>: Datagram;
-    Reaches<&Destination<Dc>>: Dc;
-    Reaches<SrqNumber>: Xrc;
+    Reaches<&Destination<DcInitiator>>: DcInitiator;
+    Reaches<SrqNumber>: XrcSender;
 }

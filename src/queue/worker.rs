@@ -9,7 +9,7 @@ use std::{env, fmt};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use super::core::Table;
-use super::transport::{Datagram, Dc, DcTarget, Reliable, Unreliable, Xrc};
+use super::transport::{Datagram, DcInitiator, DcTarget, Reliable, Unreliable, XrcSender};
 use super::{
     CompletionQueue, CqOptions, QueuePairBuilder, SharedReceiveQueue, SharedReceiveQueueBuilder,
 };
@@ -190,12 +190,12 @@ impl Worker {
     }
 
     /// Starts the sending end of an XRC connection, which completes on `cq`.
-    pub fn xrc(&self, cq: &CompletionQueue) -> QueuePairBuilder<Xrc> {
+    pub fn xrc_sender(&self, cq: &CompletionQueue) -> QueuePairBuilder<XrcSender> {
         QueuePairBuilder::new(self, &cq.core)
     }
 
     /// Starts a DC initiator that completes on `cq`. It needs the direct path.
-    pub fn dc(&self, cq: &CompletionQueue) -> QueuePairBuilder<Dc> {
+    pub fn dc_initiator(&self, cq: &CompletionQueue) -> QueuePairBuilder<DcInitiator> {
         QueuePairBuilder::new(self, &cq.core)
     }
 

@@ -1,6 +1,6 @@
 //! A request that its transport cannot carry does not compile.
 
-use mlx5_direct::transport::{Carries, Datagram, Dc, DcTarget, Unreliable, Xrc};
+use mlx5_direct::transport::{Carries, Datagram, DcInitiator, DcTarget, Unreliable, XrcSender};
 use mlx5_direct::{Buffer, Destination, Endpoint, QueuePair, RemoteAddress, Request, op};
 
 fn a_datagram_cannot_read(qp: &mut QueuePair<Datagram>, into: Buffer, at: RemoteAddress, to: &Destination) {
@@ -19,11 +19,11 @@ fn rc_takes_no_destination(qp: &mut QueuePair, to: &Destination) {
     let _ = qp.post(Request::send(b"tick").to(to));
 }
 
-fn dc_takes_no_datagram_destination(qp: &mut QueuePair<Dc>, to: &Destination<Datagram>) {
+fn dc_takes_no_datagram_destination(qp: &mut QueuePair<DcInitiator>, to: &Destination<Datagram>) {
     let _ = qp.post(Request::send(b"tick").to(to));
 }
 
-fn an_xrc_sender_does_not_receive(qp: &mut QueuePair<Xrc>, into: Buffer) {
+fn an_xrc_sender_does_not_receive(qp: &mut QueuePair<XrcSender>, into: Buffer) {
     let _ = qp.receive(into, 0);
 }
 

@@ -41,10 +41,13 @@ mod soft {
             .depth(3)
             .xrc(&xrc)
             .build()?;
-        let _ends = (worker.xrc(&cq).build()?, XrcTarget::new(&xrc)?);
+        let _ends = (worker.xrc_sender(&cq).build()?, XrcTarget::new(&xrc)?);
         if worker.path() == Path::Direct {
             let target = worker.dc_target(&shared).build()?;
-            worker.dc(&cq).build()?.destination(&target.endpoint())?;
+            worker
+                .dc_initiator(&cq)
+                .build()?
+                .destination(&target.endpoint())?;
         }
         Ok(())
     }

@@ -19,13 +19,13 @@ fn inbox(lab: &Lab) -> Outcome<(SharedReceiveQueue, CompletionQueue, BufferPool)
     Ok((shared, cq, pool))
 }
 
-fn initiator(lab: &Lab) -> End<'_, Dc> {
-    let options = |qp: Builder<Dc>| {
+fn initiator(lab: &Lab) -> End<'_, DcInitiator> {
+    let options = |qp: Builder<DcInitiator>| {
         qp.send_depth(4)
             .max_inline(150)
             .connect_options(impatient())
     };
-    lab.end_on(lab.cq(16), Worker::dc, options)
+    lab.end_on(lab.cq(16), Worker::dc_initiator, options)
 }
 
 fn one_initiator_reaches_many_targets(lab: &Lab) -> Outcome {
@@ -134,7 +134,11 @@ fn a_dropped_target_gives_its_receives_back(lab: &Lab) -> Outcome {
 
 fn the_fallback_refuses_by_name(lab: &Lab) -> Outcome {
     let ((shared, cq, _pool), phrases) = (inbox(lab)?, ["no form for DC", "direct path"]);
-    assert_error(lab.worker.dc(&cq).build(), ErrorKind::Unsupported, &phrases);
+    assert_error(
+        lab.worker.dc_initiator(&cq).build(),
+        ErrorKind::Unsupported,
+        &phrases,
+    );
     assert_error(
         lab.worker.dc_target(&shared).build(),
         ErrorKind::Unsupported,

@@ -58,8 +58,14 @@ mod soft {
         R::run(lab, &mut a, (), &mut inbox)
     }
 
-    fn xrc<'a>(lab: &'a Lab, options: CqOptions) -> Outcome<(End<'a, Xrc>, XrcTarget, Inbox)> {
-        let (mut a, domain) = (sender(lab, Worker::xrc), XrcDomain::new(&lab.device)?);
+    fn xrc<'a>(
+        lab: &'a Lab,
+        options: CqOptions,
+    ) -> Outcome<(End<'a, XrcSender>, XrcTarget, Inbox)> {
+        let (mut a, domain) = (
+            sender(lab, Worker::xrc_sender),
+            XrcDomain::new(&lab.device)?,
+        );
         let mut target = XrcTarget::new(&domain)?;
         a.connect(&target.endpoint())?;
         target.connect(&a.endpoint())?;
@@ -87,7 +93,10 @@ mod soft {
         R::run(lab, &mut a, inbox.queue.number()?, &mut inbox)?;
 
         if lab.worker.path() == Path::Direct {
-            let (mut a, mut inbox) = (sender(lab, Worker::dc), Inbox::new(lab, options, None)?);
+            let (mut a, mut inbox) = (
+                sender(lab, Worker::dc_initiator),
+                Inbox::new(lab, options, None)?,
+            );
             let target = lab.worker.dc_target(&inbox.queue).build()?;
             let to = a.destination(&target.endpoint())?;
             R::run(lab, &mut a, &to, &mut inbox)?;

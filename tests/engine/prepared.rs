@@ -268,7 +268,7 @@ fn xrc_requests_are_prepared_with_their_queue(lab: &Lab) -> Outcome {
         .depth(3)
         .xrc(&domain)
         .build()?;
-    let mut a = lab.end_on(lab.cq(8), Worker::xrc, |qp| qp.send_depth(4));
+    let mut a = lab.end_on(lab.cq(8), Worker::xrc_sender, |qp| qp.send_depth(4));
     let mut target = XrcTarget::new(&domain)?;
     a.connect(&target.endpoint())?;
     target.connect(&a.endpoint())?;
@@ -288,7 +288,7 @@ fn dc_requests_are_prepared_with_their_destination(lab: &Lab) -> Outcome {
     let (cq, region) = (lab.cq(8), lab.region(80));
     let shared = lab.worker.shared_receive_queue(&cq).depth(3).build()?;
     let target = lab.worker.dc_target(&shared).build()?;
-    let mut a = lab.end_on(lab.cq(8), Worker::dc, |qp| qp.send_depth(4));
+    let mut a = lab.end_on(lab.cq(8), Worker::dc_initiator, |qp| qp.send_depth(4));
     let to = a.destination(&target.endpoint())?;
     let mut write = Request::write(b"dc", region.remote().start())
         .to(&to)

@@ -41,7 +41,12 @@ impl Inbox {
 
     /// Sends `message` here, and gives the target that it came through.
     #[track_caller]
-    fn assert_hears(&mut self, lab: &Lab, sender: &mut End<'_, Xrc>, message: &[u8]) -> QpNumber {
+    fn assert_hears(
+        &mut self,
+        lab: &Lab,
+        sender: &mut End<'_, XrcSender>,
+        message: &[u8],
+    ) -> QpNumber {
         self.queue.fill_receives(&self.pool, 0);
         sender
             .post(Request::send(message).signaled().to(self.number))
@@ -54,8 +59,8 @@ impl Inbox {
     }
 }
 
-fn connection<'a>(lab: &'a Lab, domain: &XrcDomain) -> Outcome<(End<'a, Xrc>, XrcTarget)> {
-    let mut sender = lab.end_on(lab.cq(32), Worker::xrc, |qp| {
+fn connection<'a>(lab: &'a Lab, domain: &XrcDomain) -> Outcome<(End<'a, XrcSender>, XrcTarget)> {
+    let mut sender = lab.end_on(lab.cq(32), Worker::xrc_sender, |qp| {
         qp.send_depth(4).max_inline(150)
     });
     let mut target = XrcTarget::new(domain)?;
@@ -241,7 +246,7 @@ mod soft {
             );
             let (cq, mut target) = (near.completion_queue(8)?, XrcTarget::new(&ours)?);
             let patient = ConnectOptions::new().timeout(22);
-            let mut sender = near.xrc(&cq).connect_options(patient).build()?;
+            let mut sender = near.xrc_sender(&cq).connect_options(patient).build()?;
             sender.connect(&target.endpoint())?;
             target.connect(&sender.endpoint())?;
             let opened = XrcTarget::open(&theirs, target.number())?;

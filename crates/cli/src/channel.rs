@@ -69,14 +69,14 @@ enum Queues {
         to: Option<Destination>,
     },
     Xrc {
-        qp: QueuePair<transport::Xrc>,
+        qp: QueuePair<transport::XrcSender>,
         to: Option<SrqNumber>,
         target: XrcTarget,
         shared: SharedReceiveQueue,
     },
     Dc {
-        qp: QueuePair<transport::Dc>,
-        to: Option<Destination<transport::Dc>>,
+        qp: QueuePair<transport::DcInitiator>,
+        to: Option<Destination<transport::DcInitiator>>,
         target: QueuePair<transport::DcTarget>,
         shared: SharedReceiveQueue,
     },
@@ -153,14 +153,14 @@ impl Channel {
             Transport::Xrc => {
                 let (domain, place) = (XrcDomain::new(device)?, options.placement);
                 Queues::Xrc {
-                    qp: options.sender(worker.xrc(&sent))?,
+                    qp: options.sender(worker.xrc_sender(&sent))?,
                     to: None,
                     target: XrcTarget::on_port(&domain, place.port(), place.gid())?,
                     shared: shared.xrc(&domain).build()?,
                 }
             }
             Transport::Dc => {
-                let (qp, shared) = (options.sender(worker.dc(&sent))?, shared.build()?);
+                let (qp, shared) = (options.sender(worker.dc_initiator(&sent))?, shared.build()?);
                 Queues::Dc {
                     qp,
                     to: None,

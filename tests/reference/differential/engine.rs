@@ -1,6 +1,8 @@
 //! The side that posts through the engine's direct path.
 
-use mlx5_direct::transport::{Datagram, Dc, DcTarget, Receives, Reliable, Sends, Unreliable, Xrc};
+use mlx5_direct::transport::{
+    Datagram, DcInitiator, DcTarget, Receives, Reliable, Sends, Unreliable, XrcSender,
+};
 use mlx5_direct::{
     Buffer, BufferList, BufferPool, Completion, CompletionQueue, ConnectOptions, DcKey,
     Destination, Device, Failed, Operation, Path, PortNumber, QKey, QpAttributes, QpState,
@@ -28,8 +30,12 @@ enum Ends {
     Rc(QueuePair<Reliable>, QueuePair<Reliable>),
     Uc(QueuePair<Unreliable>, QueuePair<Unreliable>),
     Ud(QueuePair<Datagram>, QueuePair<Datagram>, Destination),
-    Xrc(QueuePair<Xrc>, XrcTarget, SrqNumber),
-    Dc(QueuePair<Dc>, QueuePair<DcTarget>, Destination<Dc>),
+    Xrc(QueuePair<XrcSender>, XrcTarget, SrqNumber),
+    Dc(
+        QueuePair<DcInitiator>,
+        QueuePair<DcTarget>,
+        Destination<DcInitiator>,
+    ),
 }
 
 macro_rules! with_both {
@@ -118,7 +124,7 @@ impl Engine {
             Transport::Xrc => {
                 let b = XrcTarget::new(domain.as_ref().unwrap()).unwrap();
                 let number = queue.unwrap().number().unwrap();
-                connected!(Ends::Xrc, worker.xrc(cq), b, number)
+                connected!(Ends::Xrc, worker.xrc_sender(cq), b, number)
             }
             Transport::Ud => {
                 let builder = || worker.datagram(cq).qkey(QKey::new(QKEY));
@@ -129,7 +135,7 @@ impl Engine {
             Transport::Dc => {
                 let b = worker.dc_target(queue.unwrap()).dc_key(DcKey::new(DC_KEY));
                 let b = b.connect_options(options()).build().unwrap();
-                let a = requester(worker.dc(cq));
+                let a = requester(worker.dc_initiator(cq));
                 let destination = a.destination(&b.endpoint()).unwrap();
                 Ends::Dc(a, b, destination)
             }

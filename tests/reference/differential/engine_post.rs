@@ -3,7 +3,8 @@
 use std::fmt::Debug;
 
 use mlx5_direct::transport::{
-    Addressee, Carries, Datagram, Dc, Paired, Reaches, Reliable, Sends, Unreliable, Xrc,
+    Addressee, Carries, Datagram, DcInitiator, Paired, Reaches, Reliable, Sends, Unreliable,
+    XrcSender,
 };
 use mlx5_direct::{
     Address, Batch, Buffer, BufferList, BufferPool, Destination, LocalKey, Payload, QueuePair,
@@ -334,8 +335,8 @@ lanes! {
         false => posting.write(),
     });
     Datagram, &'a Destination, fire_send, |posting| posting.send();
-    Xrc, SrqNumber, fire_message, |posting| posting.reliably();
-    Dc, &'a Destination<Dc>, fire_message, |posting| posting.reliably();
+    XrcSender, SrqNumber, fire_message, |posting| posting.reliably();
+    DcInitiator, &'a Destination<DcInitiator>, fire_message, |posting| posting.reliably();
 }
 
 pub fn post_group<T: Lane>(
