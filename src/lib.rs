@@ -74,7 +74,7 @@ pub use connect::{SetupLink, SetupListener};
 pub use error::{Error, ErrorKind, Result};
 pub use memory::{
     Buffer, BufferError, BufferList, BufferPool, DeviceMemory, Exposure, Frozen, MemoryOptions,
-    PeerWritable, Region, RemoteRead, RemoteWrite, Slice, Window, Windowed,
+    PeerWritable, Region, RemoteRead, RemoteWrite, ReregisterError, Slice, Window, Windowed,
 };
 pub use queue::{
     Batch, Completion, CompletionQueue, ConnectOptions, CqOptions, Destination, Endpoint, Failed,

@@ -13,7 +13,7 @@ use std::time::Duration;
 use std::{io, mem, thread};
 
 use mlx5_direct::message::{Messenger, Rank};
-use mlx5_direct::packet::{Interface, MacAddress, Receiver, UdpRoute};
+use mlx5_direct::packet::{Interface, MacAddress, UdpRoute};
 use mlx5_direct::transport::Datagram;
 use mlx5_direct::{
     Address, BufferList, BufferPool, CompletionQueue, Destination, Device, LocalKey, Notify, Path,
@@ -93,9 +93,9 @@ fn receiving_and_answering_frames_asks_nothing_of_the_system() {
 /// Echoes each datagram of a subscription in each of the four ways to send.
 fn answer_frames(nic: &SoftDevice, meter: Meter<'_>) -> Cost {
     let device = Device::open(nic.name()).unwrap();
-    let interface = Interface::on(&device, mlx5_direct::PortNumber::new(1)).unwrap();
+    let interface = Interface::on_port(&device, mlx5_direct::PortNumber::new(1)).unwrap();
     let worker = Worker::builder(&device).path(Path::Direct).build().unwrap();
-    let feed = Receiver::builder(&worker, &interface).timestamps(true);
+    let feed = interface.receiver(&worker).timestamps(true);
     let mut feed = feed.depth(128).build().unwrap();
     let (own, peer) = ("10.0.0.1:5000", "10.0.0.9:7000");
     let _subscription = feed.subscribe(own.parse().unwrap()).unwrap();

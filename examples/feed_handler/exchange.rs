@@ -70,7 +70,7 @@ impl Exchange {
     pub fn open(device: &str, gateway: SocketAddrV4) -> Result<Self, Box<dyn Error>> {
         let interface = Interface::open(device)?;
         let worker = Worker::new(&interface)?;
-        let orders = Receiver::builder(&worker, &interface).depth(16).build()?;
+        let orders = interface.receiver(&worker).depth(16).build()?;
         Ok(Self {
             _subscription: orders.subscribe(gateway.into())?,
             interface,

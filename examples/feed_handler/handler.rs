@@ -83,7 +83,7 @@ impl Handler {
 
         // Last, since frames take buffers from here on.
         let [a, b] = addresses.lines.map(SocketAddr::from);
-        let (feed, subscriptions) = Receiver::builder(&worker, &interface).build_with(|feed| {
+        let (feed, subscriptions) = interface.receiver(&worker).build_with(|feed| {
             Ok::<_, mlx5_direct::Error>([feed.subscribe(a)?, feed.subscribe(b)?])
         })?;
         Ok(Self {

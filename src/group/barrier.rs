@@ -23,7 +23,7 @@ impl<R: Row> Group<R> {
     /// node before that has landed. After a time-out, call it again to go on waiting.
     ///
     /// A lost member holds nobody up: once all others are there, the barrier is passed and gives
-    /// [`MessageError::Lost`]. It does so each time until the member is [removed](Self::remove).
+    /// [`MessageError::Lost`]. It does so each time until the member is [removed](Self::remove_member).
     pub fn barrier(&mut self, timeout: Duration) -> Result<(), MessageError> {
         // Each starts with its own successor, so that no node is everybody's first.
         let mut ranks: Vec<Rank> = self.members().collect();

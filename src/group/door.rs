@@ -149,7 +149,7 @@ impl<R: Row> Group<R> {
                 }
                 Some(Err(error)) => {
                     if let Some(card) = caller.invited {
-                        self.remove(card.rank());
+                        self.remove_member(card.rank());
                     }
                     // It may have gone, and then needs no reason.
                     let _ = (&caller.stream)
@@ -222,7 +222,7 @@ impl<R: Row> Group<R> {
                     Err(cause) => last = cause,
                 }
                 // The next try needs a channel that has not been connected.
-                self.remove(rank);
+                self.remove_member(rank);
             }
             if !pace.pause(self.progress()) {
                 let action = format_args!("calling rank {rank} at {address:?}");

@@ -45,8 +45,8 @@ pub struct Group<R = ()> {
 
 impl Group {
     /// Starts a group whose messenger has the default options.
-    pub fn builder(device: &impl AsRef<ProtectionDomain>) -> GroupBuilder {
-        Self::builder_with(Messenger::builder(device))
+    pub fn builder(domain: &impl AsRef<ProtectionDomain>) -> GroupBuilder {
+        Self::builder_with(Messenger::builder(domain))
     }
 
     /// Starts a group whose messenger has these options.
@@ -72,23 +72,23 @@ impl<R: Row> Group<R> {
     }
 
     /// The first half of adding a node by any means of transport: gives the card to carry to that
-    /// node's [`add`](Self::add). Each of the two invites the other.
-    pub fn invite(&mut self, rank: Rank) -> Result<Vec<u8>> {
+    /// node's [`connect_member`](Self::connect_member). Each of the two adds the other.
+    pub fn add_member(&mut self, rank: Rank) -> Result<Vec<u8>> {
         Ok(self.card_for(rank)?.as_bytes().to_vec())
     }
 
-    /// The second half: makes the invited node that wrote `card` a member, and gives its rank. That
-    /// node must add this one too before any traffic, and within half the `peer_timeout`.
-    pub fn add(&mut self, card: &[u8]) -> Result<Rank> {
+    /// The second half: makes the added node that wrote `card` a member, and gives its rank. That
+    /// node must connect too, before any traffic and within half the `peer_timeout`.
+    pub fn connect_member(&mut self, card: &[u8]) -> Result<Rank> {
         let card = Card::parse(card)?;
         self.add_card(&card)?;
         self.greet(card.rank());
         Ok(card.rank())
     }
 
-    /// Drops another member or an invitation, as [`Messenger::remove_peer`] does, with its row. The
-    /// rank is then free for another node. Tells whether there was one.
-    pub fn remove(&mut self, rank: Rank) -> bool {
+    /// Drops another node, connected or only added, as [`Messenger::remove_peer`] does, with its row.
+    /// The rank is then free for another node. Tells whether there was one.
+    pub fn remove_member(&mut self, rank: Rank) -> bool {
         rank != self.rank && (self.members.remove(&rank).is_some() | self.remove_peer(rank))
     }
 
@@ -194,6 +194,12 @@ impl<R> DerefMut for Group<R> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut Messenger {
         &mut self.messenger
+    }
+}
+
+impl<R> AsRef<ProtectionDomain> for Group<R> {
+    fn as_ref(&self) -> &ProtectionDomain {
+        self.messenger.as_ref()
     }
 }
 

@@ -7,6 +7,7 @@ mod list;
 mod mapping;
 mod pool;
 mod region;
+mod slice;
 mod slot;
 mod window;
 
@@ -16,5 +17,8 @@ pub use held::{Held, Holdable, RawHeld};
 pub use list::BufferList;
 pub use mapping::{Mapping, MemoryOptions};
 pub use pool::BufferPool;
-pub use region::{Exposure, PeerWritable, Region, RemoteRead, RemoteWrite, Slice, Windowed};
+pub use region::{
+    Exposure, PeerWritable, Region, RemoteRead, RemoteWrite, ReregisterError, Windowed,
+};
+pub use slice::Slice;
 pub use window::Window;

@@ -3,14 +3,13 @@
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut, Range};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use super::mapping::Mapping;
-use super::{MemoryOptions, Window};
+use super::{MemoryOptions, Slice, Window};
 use crate::error::{Error, Result};
-use crate::verbs::{ProtectionDomain, Registration};
-use crate::work::{Access, RemoteRegion, Sge, WindowKind};
+use crate::verbs::ProtectionDomain;
+use crate::work::{Access, RemoteRegion, WindowKind};
 
 mod sealed {
     pub trait Sealed {
@@ -99,14 +98,17 @@ impl<E: Exposure> Region<E> {
     /// Changes what peers may do, and keeps the contents. The remote key may change.
     ///
     /// On failure the region comes back with the error.
-    pub fn reregister<New: Exposure>(mut self) -> Result<Region<New>, (Self, Error)> {
+    pub fn reregister<New: Exposure>(mut self) -> Result<Region<New>, ReregisterError<E>> {
         let access = access_on::<New>(self.memory.registration.domain());
         match self.memory.reregister(access) {
             Ok(()) => Ok(Region {
                 memory: self.memory,
                 exposure: PhantomData,
             }),
-            Err(error) => Err((self, error)),
+            Err(error) => Err(ReregisterError {
+                error,
+                region: self,
+            }),
         }
     }
 }
@@ -238,23 +240,26 @@ impl<E: Exposure> fmt::Debug for Region<E> {
     }
 }
 
-/// A range of a writable [`Region`] or of [`DeviceMemory`](super::DeviceMemory), as the local side
-/// of a request. It keeps the memory registered until the request completes.
-#[derive(Clone, Debug)]
-pub struct Slice {
-    pub(crate) registration: Arc<Registration>,
-    pub(crate) sge: Sge,
+/// Why a region could not be [re-registered](Region::reregister), with the region.
+#[derive(thiserror::Error)]
+#[error("{error}")]
+#[non_exhaustive]
+pub struct ReregisterError<E: Exposure> {
+    /// Why it failed.
+    pub error: Error,
+    /// The region, with its contents. If it was the device that refused, its keys may be dead.
+    pub region: Region<E>,
 }
 
-impl Slice {
-    #[inline]
-    pub(super) fn new(registration: &Arc<Registration>, range: Range<usize>) -> Result<Self> {
-        let len = range.end.checked_sub(range.start);
-        let len =
-            len.ok_or_else(|| Error::invalid(format!("the range {range:?} runs backwards")))?;
-        Ok(Self {
-            sge: registration.checked_sge(range.start, len)?,
-            registration: registration.clone(),
-        })
+impl<E: Exposure> fmt::Debug for ReregisterError<E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.error, f)
+    }
+}
+
+/// Drops the region.
+impl<E: Exposure> From<ReregisterError<E>> for Error {
+    fn from(failure: ReregisterError<E>) -> Self {
+        failure.error
     }
 }

@@ -101,8 +101,8 @@ impl MessengerBuilder {
 
     /// Adds a port, of this device or another, to stripe `get` and `put` over. There may be four
     /// rails in all. Each connects to the peer's rail in the same position, if it has one.
-    pub fn rail(mut self, device: &impl AsRef<ProtectionDomain>, port: PortNumber) -> Self {
-        self.rails.push((device.as_ref().clone(), Some(port)));
+    pub fn rail(mut self, domain: &impl AsRef<ProtectionDomain>, port: PortNumber) -> Self {
+        self.rails.push((domain.as_ref().clone(), Some(port)));
         self
     }
 

@@ -72,13 +72,13 @@ pub fn find(peers: &mut [Option<Box<Peer>>], rank: Rank) -> Option<&mut Peer> {
 
 impl Messenger {
     /// A messenger with the default options and no peers. It pins about 2.6 MiB.
-    pub fn new(device: &impl AsRef<ProtectionDomain>) -> Result<Self> {
-        Self::builder(device).build()
+    pub fn new(domain: &impl AsRef<ProtectionDomain>) -> Result<Self> {
+        Self::builder(domain).build()
     }
 
     /// Starts a messenger with options.
-    pub fn builder(device: &impl AsRef<ProtectionDomain>) -> MessengerBuilder {
-        MessengerBuilder::new(device.as_ref())
+    pub fn builder(domain: &impl AsRef<ProtectionDomain>) -> MessengerBuilder {
+        MessengerBuilder::new(domain.as_ref())
     }
 
     /// The path that its first rail takes.

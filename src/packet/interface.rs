@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::{fmt, fs, io};
 
-use super::MacAddress;
-use crate::error::{Error, ErrorKind, Result};
-use crate::queue::transport::Ethernet;
-use crate::queue::{CompletionQueue, QueuePairBuilder, Worker};
-use crate::verbs::{Device, LinkLayer, ProtectionDomain};
-use crate::work::PortNumber;
+use super::{MacAddress, ReceiverBuilder};
+use crate::transport::Ethernet;
+use crate::{
+    CompletionQueue, Device, Error, ErrorKind, LinkLayer, PortNumber, ProtectionDomain,
+    QueuePairBuilder, Result, Worker,
+};
 
 const INTERFACES: &str = "/sys/class/net";
 /// The Ethernet header with two VLAN tags.
@@ -119,11 +119,11 @@ impl Interface {
                     .map_or(PortNumber::new(1), |port| port.number)
             }
         };
-        Self::on(&device, port)
+        Self::on_port(&device, port)
     }
 
     /// The interface on a port of a device that is already open.
-    pub fn on(device: &Device, port: PortNumber) -> Result<Self> {
+    pub fn on_port(device: &Device, port: PortNumber) -> Result<Self> {
         device.context().check_ethernet(&device.port(port)?)?;
         Self::describe(device.clone(), port, interface_of(device, port)?)
     }
@@ -214,7 +214,14 @@ impl Interface {
         self.ipv4
     }
 
-    /// Starts a queue pair that sends frames from here, and completes on `cq`.
+    /// Starts a [`Receiver`](super::Receiver) of the frames that arrive here. `worker` was made on
+    /// this interface, or on its [`device`](Self::device).
+    pub fn receiver<'a>(&'a self, worker: &'a Worker) -> ReceiverBuilder<'a> {
+        ReceiverBuilder::new(worker, self)
+    }
+
+    /// Starts a queue pair that sends frames from here, and completes on `cq`. `worker` is as for
+    /// [`receiver`](Self::receiver).
     pub fn sender(&self, worker: &Worker, cq: &CompletionQueue) -> QueuePairBuilder<Ethernet> {
         QueuePairBuilder::ethernet(worker, cq, (&self.device, self.port), self.longest_frame())
     }

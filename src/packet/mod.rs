@@ -4,12 +4,12 @@
 //!
 //! ```no_run
 //! use mlx5_direct::Worker;
-//! use mlx5_direct::packet::{Interface, Receiver, UdpRoute};
+//! use mlx5_direct::packet::{Interface, UdpRoute};
 //!
 //! # fn main() -> Result<(), Box<dyn std::error::Error>> {
 //! let interface = Interface::open("eth0")?;
 //! let worker = Worker::new(&interface)?;
-//! let mut feed = Receiver::builder(&worker, &interface).build()?;
+//! let mut feed = interface.receiver(&worker).build()?;
 //! let _subscription = feed.subscribe("239.1.1.1:5000".parse()?)?;
 //!
 //! let cq = worker.completion_queue(64)?;

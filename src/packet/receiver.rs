@@ -8,9 +8,8 @@ use std::{fmt, io};
 use socket2::{Domain, InterfaceIndexOrAddress, Socket, Type};
 
 use super::{Frame, Interface, Rule};
-use crate::error::{Error, Result};
-use crate::queue::{FrameQueue, FrameRing, FrameSpec, Worker};
-use crate::verbs;
+use crate::queue::{FrameQueue, FrameRing, FrameSpec};
+use crate::{Error, Result, Worker, verbs};
 
 /// Leaves room under the usual `ulimit -l` of 8 MiB.
 const DEFAULT_BYTES: usize = 4 << 20;
@@ -27,7 +26,17 @@ pub struct ReceiverBuilder<'a> {
     timestamps: bool,
 }
 
-impl ReceiverBuilder<'_> {
+impl<'a> ReceiverBuilder<'a> {
+    pub(super) fn new(worker: &'a Worker, interface: &'a Interface) -> Self {
+        Self {
+            worker,
+            interface,
+            depth: None,
+            max_frame: interface.longest_frame(),
+            timestamps: false,
+        }
+    }
+
     /// How many frames can wait, rounded up to a power of two from 4 on. Up to 31 of those buffers,
     /// or a quarter, may be waiting to be reposted. The default is as many as fit in 4 MiB, and at
     /// most 2,048.
@@ -98,7 +107,8 @@ impl ReceiverBuilder<'_> {
 
 /// A queue of the frames that its flows and subscriptions bring, in their order of arrival.
 ///
-/// It owns its buffers, lends each frame without a copy, and reposts them in batches.
+/// [`Interface::receiver`] makes it. It owns its buffers, lends each frame without a copy, and
+/// reposts them in batches.
 pub struct Receiver {
     ring: FrameRing,
     interface: Interface,
@@ -106,17 +116,6 @@ pub struct Receiver {
 }
 
 impl Receiver {
-    /// Starts a receiver on `interface`, whose device `worker` was made on.
-    pub fn builder<'a>(worker: &'a Worker, interface: &'a Interface) -> ReceiverBuilder<'a> {
-        ReceiverBuilder {
-            worker,
-            interface,
-            depth: None,
-            max_frame: interface.longest_frame(),
-            timestamps: false,
-        }
-    }
-
     /// The next frame, if one has come. It never blocks, and fails only if the device has failed
     /// the queue.
     #[inline(always)]

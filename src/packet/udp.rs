@@ -4,11 +4,10 @@ use std::net::SocketAddrV4;
 
 use super::frame::{IPV4, UDP, UDP_HEADER, VLAN};
 use super::{Interface, MacAddress, next_hop_mac};
-use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Buffer, BufferError};
-use crate::queue::transport::Ethernet;
-use crate::queue::{Prepared, QueuePair, Request, op};
-use crate::work::PostError;
+use crate::transport::Ethernet;
+use crate::{
+    Buffer, BufferError, Error, ErrorKind, PostError, Prepared, QueuePair, Request, Result, op,
+};
 
 const MACS: usize = 12;
 const TAG: usize = 4;
@@ -100,8 +99,8 @@ impl UdpRoute {
         Ok(self)
     }
 
-    /// Sets how many routers a datagram may pass. The default is 64.
-    pub fn time_to_live(mut self, hops: u8) -> Self {
+    /// Sets how many routers a datagram may pass: its time to live. The default is 64.
+    pub fn hop_limit(mut self, hops: u8) -> Self {
         self.bytes[self.ip_start() + 8] = hops;
         self
     }

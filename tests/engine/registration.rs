@@ -17,14 +17,10 @@ fn reregistering_changes_the_rights_and_keeps_the_bytes(lab: &Lab) -> Outcome {
     let (mut a, _b) = lab.pair();
     let mut readable = Region::<RemoteRead>::new(&lab.device, 8)?;
     readable.copy_from_slice(b"contents");
-    let writable = readable
-        .reregister::<RemoteWrite>()
-        .map_err(|(_, error)| error)?;
+    let writable = readable.reregister::<RemoteWrite>()?;
     a.write(b"CON", writable.remote().start(), 0)?;
     a.done();
-    let readable = writable
-        .reregister::<RemoteRead>()
-        .map_err(|(_, error)| error)?;
+    let readable = writable.reregister::<RemoteRead>()?;
     a.write_inline(b"no", readable.remote().start())?;
     assert_eq!(a.failed().status(), Status::RemoteAccess);
     assert_eq!(*readable, *b"CONtents");
@@ -35,7 +31,7 @@ fn reregistering_changes_the_rights_and_keeps_the_bytes(lab: &Lab) -> Outcome {
 fn a_region_in_use_cannot_be_reregistered(lab: &Lab) -> Outcome {
     let ((mut a, mut b), region) = (lab.pair(), lab.region(8));
     b.receive(region.slice(0..8)?, 0)?;
-    let (region, error) = region.reregister::<RemoteRead>().unwrap_err();
+    let ReregisterError { region, error, .. } = region.reregister::<RemoteRead>().unwrap_err();
     assert_says(&error, &["slice or window", "under way"]);
     a.send_inline(b"late")?;
     b.done();

@@ -121,7 +121,7 @@ fn a_dead_member_holds_nobody_up(lab: &Lab) -> Outcome {
             );
             assert_eq!(group.rows().collect::<Vec<_>>(), [(A, 1000), (B, 1000)]);
             assert_eq!(group.next_lost().map(|lost| lost.0), Some(C));
-            assert!(group.remove(C) && !group.remove(C));
+            assert!(group.remove_member(C) && !group.remove_member(C));
             assert_eq!((group.size(), group.row(C)), (2, None));
             Ok(group.barrier(PATIENCE)?)
         },

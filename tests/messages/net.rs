@@ -152,9 +152,12 @@ pub fn on_threads(size: usize, body: impl Fn(Rank) -> Outcome + Sync) {
 
 /// Groups of one each, made members of each other by hand.
 pub fn introduce<R: Row>(a: &mut Group<R>, b: &mut Group<R>) {
-    let cards = (a.invite(b.rank()).unwrap(), b.invite(a.rank()).unwrap());
-    assert_eq!(a.add(&cards.1).unwrap(), b.rank());
-    assert_eq!(b.add(&cards.0).unwrap(), a.rank());
+    let cards = (
+        a.add_member(b.rank()).unwrap(),
+        b.add_member(a.rank()).unwrap(),
+    );
+    assert_eq!(a.connect_member(&cards.1).unwrap(), b.rank());
+    assert_eq!(b.connect_member(&cards.0).unwrap(), a.rank());
 }
 
 pub fn alone<R: Row>(options: GroupBuilder<R>, rank: Rank) -> Group<R> {

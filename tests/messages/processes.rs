@@ -193,7 +193,7 @@ mod soft {
             "{outcome:?}"
         );
         let (lost, _) = group.next_lost().unwrap();
-        assert!(group.remove(lost));
+        assert!(group.remove_member(lost));
         pass_on(group, 20_000)?;
         Ok(lost)
     }

@@ -100,7 +100,7 @@ fn a_node_that_does_not_fit_is_told_why(lab: &Lab) -> Outcome {
         assert_eq!(host.size(), 2);
     }
     assert_error(
-        host.add(b"m5g\x01short"),
+        host.connect_member(b"m5g\x01short"),
         ErrorKind::PeerGarbled,
         &["has 9"],
     );

@@ -40,7 +40,7 @@ fn a_part_changes_alone_and_a_newcomer_gets_the_whole_row(lab: &Lab) -> Outcome 
     b.push(&row(5, 5, 5.0));
     b.push(&row(6, 6, 6.0));
     a.wait_until(PATIENCE, |a| a.row(B) == Some(row(6, 6, 6.0)))?;
-    a.remove(B);
+    a.remove_member(B);
     b = node(B);
     introduce(&mut a, &mut b);
     assert_eq!(a.row(B), Some(Progress::default()));

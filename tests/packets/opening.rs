@@ -85,7 +85,7 @@ fn a_missing_capability_is_named() {
         let cq = worker.completion_queue(8).unwrap();
         let phrases = ["CAP_NET_RAW", "setcap"];
         assert_error(
-            Receiver::builder(&worker, &interface).build(),
+            interface.receiver(&worker).build(),
             ErrorKind::Permission,
             &phrases,
         );
@@ -141,7 +141,7 @@ fn bad_options_are_refused(rig: Rig) {
     let stranger = Worker::new(&Device::open(rig.nic.name()).unwrap()).unwrap();
     let cq = stranger.completion_queue(8).unwrap();
     assert_error(
-        Receiver::builder(&stranger, &rig.interface).build(),
+        rig.interface.receiver(&stranger).build(),
         ErrorKind::InvalidInput,
         &["another `Device`"],
     );

@@ -95,7 +95,7 @@ fn datagrams_leave_with_their_lengths_and_checksums(rig: Rig) {
 fn a_route_sets_its_hops_class_and_priority(rig: Rig) {
     let (mut qp, _cq) = sender(&rig);
     let route = route(&rig)
-        .time_to_live(3)
+        .hop_limit(3)
         .vlan(9, 5)
         .unwrap()
         .traffic_class(0xb8);
@@ -216,10 +216,7 @@ fn a_datagram_crosses_a_fabric_to_its_subscriber() {
         .each_ref()
         .map(|nic| Interface::open(nic.name()).unwrap());
     let (sending, listening) = (Worker::new(&near).unwrap(), Worker::new(&far).unwrap());
-    let mut receiver = Receiver::builder(&listening, &far)
-        .depth(8)
-        .build()
-        .unwrap();
+    let mut receiver = far.receiver(&listening).depth(8).build().unwrap();
     let _subscription = receiver.subscribe(address(GROUP)).unwrap();
     let mut qp = near
         .sender(&sending, &sending.completion_queue(8).unwrap())

@@ -51,7 +51,8 @@ pub fn run(path: Path, test: fn(Rig)) {
 
 impl Rig<'_> {
     pub fn receiver(&self) -> ReceiverBuilder<'_> {
-        Receiver::builder(&self.worker, &self.interface)
+        self.interface
+            .receiver(&self.worker)
             .depth(16)
             .max_frame(1518)
     }

@@ -76,9 +76,10 @@ impl<T: Tier> Feed<T> {
     pub fn open(site: Site) -> Result<Self> {
         let (worker, interface) = (
             &site.worker,
-            Interface::on(&site.device, PortNumber::new(1))?,
+            Interface::on_port(&site.device, PortNumber::new(1))?,
         );
-        let receiver = Receiver::builder(worker, &interface)
+        let receiver = interface
+            .receiver(worker)
             .depth(2 * ROUND)
             .max_frame(FRAME)
             .build()?;

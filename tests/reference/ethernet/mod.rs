@@ -23,7 +23,7 @@ fn plug() -> (SoftDevice, Interface, Worker) {
     let port = PortConfig::new(Link::Roce);
     let nic = SoftDevice::builder().port(port).stepped().plug().unwrap();
     let device = Device::open(nic.name()).unwrap();
-    let interface = Interface::on(&device, PortNumber::new(PORT)).unwrap();
+    let interface = Interface::on_port(&device, PortNumber::new(PORT)).unwrap();
     let worker = Worker::builder(&device).path(Path::Direct).build().unwrap();
     (nic, interface, worker)
 }

@@ -70,7 +70,7 @@ fn inject(nic: &SoftDevice, rng: &mut Rng, expected: &mut Burst) {
 #[test]
 fn frames_arrive_alike_over_many_laps() {
     let (nic, interface, worker) = plug();
-    let builder = Receiver::builder(&worker, &interface).max_frame(SLOT_BYTES);
+    let builder = interface.receiver(&worker).max_frame(SLOT_BYTES);
     let mut receiver = builder.depth(SLOTS).build().unwrap();
     let _subscription = receiver.subscribe(GROUP.into()).unwrap();
     let capacity = Capacity {

@@ -47,7 +47,7 @@ pub fn run(args: &Args) -> Result<()> {
         output::note("note: the device does not tell the time of day, so the host stamps frames");
     }
     let worker = Worker::new(&interface)?;
-    let builder = Receiver::builder(&worker, &interface).timestamps(clock.is_some());
+    let builder = interface.receiver(&worker).timestamps(clock.is_some());
     let (receiver, (_subscriptions, file)) = builder.build_with(|receiver| {
         let subscriptions = groups.iter().map(|&group| receiver.subscribe(group));
         let subscriptions: Vec<Subscription> = subscriptions.collect::<Result<_, _>>()?;
