@@ -152,19 +152,23 @@ impl UdpRoute {
         Ok(())
     }
 
+    /// Writes the headers at the start of `frame`, whose other bytes are the payload: for a frame in
+    /// memory of your own. Send it with [`checksums`](Request::checksums).
+    #[inline]
+    pub fn write_headers(&self, frame: &mut [u8]) -> Result<()> {
+        let (len, start) = (frame.len(), self.header_len());
+        let what = "the frame's length, headers included,";
+        Error::check_range(what, len, start, start + self.max_payload)?;
+        let headers = self.headers(len - start).unwrap_or(self.bytes);
+        frame[..start].copy_from_slice(&headers[..start]);
+        Ok(())
+    }
+
     /// A prepared frame of `N` bytes in all, with a payload of zeros from
     /// [`header_len`](Self::header_len) on. However that is patched, it leaves with valid checksums.
     pub fn prepare<const N: usize>(&self) -> Result<Prepared<op::Frame, N>> {
-        let start = self.header_len();
-        Error::check_range(
-            "the frame's length, headers included,",
-            N,
-            start,
-            start + self.max_payload,
-        )?;
         let mut frame: [u8; N] = [0; N];
-        let headers = self.headers(N - start).unwrap_or(self.bytes);
-        frame[..start].copy_from_slice(&headers[..start]);
+        self.write_headers(&mut frame)?;
         Ok(Request::frame(&frame).checksums().prepare())
     }
 }
