@@ -29,25 +29,27 @@ pub struct Image<const N: usize> {
 
 impl<const N: usize> Image<N> {
     pub fn new(payload: [u8; N]) -> Self {
-        Self::after(&(N as u32 | INLINE_FLAG).to_be_bytes(), payload)
-    }
-
-    pub fn frame(payload: [u8; N], checksums: bool) -> Self {
-        Self::after(
-            &ethernet::lead(N as u32, checksums).to_le_bytes()[..FRAME_LEAD],
-            payload,
-        )
-    }
-
-    fn after(bytes: &[u8], payload: [u8; N]) -> Self {
-        let mut lead: [u8; LEAD_ROOM] = [0; LEAD_ROOM];
-        lead[LEAD_ROOM - bytes.len()..].copy_from_slice(bytes);
-        Self {
+        let mut image = Self {
             head: [[0; 2]; LONGEST_HEAD],
-            lead,
+            lead: [0; LEAD_ROOM],
             payload,
             padding: [0; 15],
-        }
+        };
+        image.set_count(N as u32);
+        image
+    }
+
+    /// Makes the first `len` bytes of the payload inline data.
+    #[inline(always)]
+    pub fn set_count(&mut self, len: u32) {
+        self.lead[LEAD_ROOM - COUNT_BYTES..].copy_from_slice(&(len | INLINE_FLAG).to_be_bytes());
+    }
+
+    /// Makes the first `len` bytes of the payload a frame.
+    #[inline(always)]
+    pub fn set_frame(&mut self, len: u32, checksums: bool) {
+        let segment: [u8; 16] = ethernet::lead(len, checksums).to_le_bytes();
+        self.lead[LEAD_ROOM - FRAME_LEAD..].copy_from_slice(&segment[..FRAME_LEAD]);
     }
 
     /// How many segments the payload takes, with the `lead` bytes before it.
@@ -62,6 +64,7 @@ impl<const N: usize> Image<N> {
         self.head[index] = segment;
     }
 
+    #[inline(always)]
     pub fn set_control(&mut self, control: Control) {
         self.head[0] = wqe::control(QpField::NONE, 0, control);
     }
@@ -145,7 +148,7 @@ impl<'a> Shot<'a> {
         unsafe { self.fire_after(image, head, COUNT_BYTES) }
     }
 
-    /// As [`fire`](Self::fire), for the image of a [`frame`](Image::frame).
+    /// As [`fire`](Self::fire), for the image of a [frame](Image::set_frame).
     ///
     /// # Safety
     /// As for `fire`.

@@ -89,6 +89,13 @@ impl CompletionQueue {
         }
     }
 
+    /// False if a poll is sure to find nothing. On the fallback, where only a poll can tell, it is
+    /// always true.
+    #[inline(always)]
+    pub fn may_have_completions(&self) -> bool {
+        self.core.source.peek().is_some()
+    }
+
     /// How many requests can always be under way on it.
     pub fn capacity(&self) -> usize {
         self.core.room.capacity()

@@ -83,6 +83,18 @@ impl<O, const N: usize, D> Prepared<O, N, D> {
     }
 }
 
+impl<O: Preparable, const N: usize, D: KeptAddressee> Prepared<O, N, D> {
+    /// Has it carry only the first `len` bytes of its payload, from 1 to `N`.
+    ///
+    /// A length that shortens the WQE by a whole 64-byte block is fired as an ordinary post.
+    #[inline]
+    pub fn set_len(&mut self, len: usize) -> crate::Result<()> {
+        crate::Error::check_range("the prepared request's length", len, 1, N)?;
+        self.template.set_len::<O, D::Lent<'_>>(len);
+        Ok(())
+    }
+}
+
 impl<const N: usize, D: KeptAddressee> Prepared<op::Write, N, D> {
     /// Changes where it writes.
     #[inline(always)]

@@ -13,8 +13,9 @@ use crate::sys;
 pub struct Timestamp(u64);
 
 impl Timestamp {
+    /// Wraps a raw count of device cycles.
     #[inline(always)]
-    pub(crate) const fn new(cycles: u64) -> Self {
+    pub const fn new(cycles: u64) -> Self {
         Self(cycles)
     }
 

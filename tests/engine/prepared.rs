@@ -5,6 +5,7 @@ use crate::support::*;
 on_both_paths!(
     prepared_requests_fire_in_any_order_between_ordinary_posts,
     patches_and_flags_reach_the_peer,
+    a_shortened_request_carries_just_its_length,
     a_prepared_request_serves_any_queue_pair,
     a_dropped_or_forgotten_trigger_sends_nothing,
     polling_goes_on_while_a_trigger_waits,
@@ -87,6 +88,26 @@ fn patches_and_flags_reach_the_peer(lab: &Lab) -> Outcome {
         );
         assert_eq!(b.done().immediate(), Some(0xfeed));
         assert_eq!(bytes_at(region, offset, 7), write.payload());
+    }
+    Ok(())
+}
+
+/// The queue takes less inline than the request has room for.
+fn a_shortened_request_carries_just_its_length(lab: &Lab) -> Outcome {
+    let (mut a, mut b) = lab.pair_with(|qp| qp.send_depth(4).max_inline(150));
+    let (pool, mut send) = (lab.pool(1, 172), Request::send(&[0; 172]).prepare());
+    assert!(send.set_len(0).is_err() && send.set_len(173).is_err());
+    assert!(matches!(
+        a.qp.fire(&send),
+        Err(PostError::InlineTooLong { .. })
+    ));
+    for round in 2..=301 {
+        let len = round as usize / 2;
+        send.payload_mut().copy_from_slice(&pattern(round, 172));
+        send.set_len(len)?;
+        b.receive(pool.take()?, 0)?;
+        fire!(lab, a, &send, round);
+        assert_eq!(*b.message(), send.payload()[..len]);
     }
     Ok(())
 }

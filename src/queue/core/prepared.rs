@@ -11,7 +11,10 @@ use crate::memory::RawHeld;
 use crate::mlx5::wqe::{self, Control};
 use crate::mlx5::{Image, Shot, Wqe, overhead};
 use crate::queue::op::Op;
-use crate::work::{Flags, NoData, Opcode, PostError, RemoteAddress, Shape, Size, Work, cold_path};
+use crate::work::{
+    Flags, INLINED_HEADER, Limits, NoData, Opcode, PostError, RemoteAddress, Shape, Size, Work,
+    cold_path,
+};
 
 /// A request with `N` bytes inline, in the form of each path.
 #[derive(Clone)]
@@ -20,6 +23,11 @@ pub struct Template<const N: usize> {
     pub image: Image<N>,
     label: Label,
     work: Work,
+    /// How much of the payload is sent.
+    len: usize,
+    /// The same if the image can be fired, which always writes the blocks of all `N` bytes, and
+    /// otherwise past every limit.
+    quick_len: u32,
 }
 
 /// The start of a [`SendRecord`], which is copied in one move.
@@ -34,33 +42,54 @@ const _: () = assert!(size_of::<Label>() == std::mem::offset_of!(SendRecord, hel
 
 impl<const N: usize> Template<N> {
     pub fn new<O: Op, A: Aim>(posting: &Posting<O, A, &[u8; N]>) -> Self {
-        let route = posting.aim.segments();
-        let mut image = match O::SHAPE {
-            Shape::Frame => Image::frame(
-                *posting.data,
-                posting.work.opcode == Opcode::FrameWithChecksums,
-            ),
-            _ => Image::new(*posting.data),
-        };
+        let (route, size) = (posting.aim.segments(), posting.shaped(Size::inline(N)));
+        let mut image = Image::new(*posting.data);
         let head = Wqe {
             shape: O::SHAPE,
             work: &posting.work,
             route: route.as_ref(),
             data: NoData,
-            size: posting.shaped(Size::inline(N)),
+            size,
         };
-        image.set_control(head.control(posting.work.flags));
         let mut index: usize = 0;
         head.body(|segment| {
             index += 1;
             image.set_head(index, segment);
         });
-        let SendRecord { id, kind, .. } = posting.record(posting.blocks(head.size));
-        Self {
+        let SendRecord { id, kind, .. } = posting.record(posting.blocks(size));
+        let mut template = Self {
             image,
             label: Label { id, kind },
             work: posting.work,
+            len: N,
+            quick_len: 0,
+        };
+        template.set_len::<O, A>(N);
+        template
+    }
+
+    /// Of a template that was made with an `O` and an `A`. `len` is `N`, or from 1 to `N`.
+    #[inline]
+    pub fn set_len<O: Op, A: Aim>(&mut self, len: usize) {
+        let mut size = Size::inline(len);
+        if O::SHAPE == Shape::Frame {
+            size = size.as_frame(true);
+            let checksums = self.work.opcode == Opcode::FrameWithChecksums;
+            self.image.set_frame(size.bytes, checksums);
+        } else {
+            self.image.set_count(size.bytes);
         }
+        let segments = overhead(O::SHAPE, A::SEGMENTS) + size.segments;
+        self.image.set_control(Control {
+            opcode: wqe::opcode(self.work.opcode),
+            segments,
+            flags: self.work.flags,
+            immediate: self.work.immediate,
+        });
+        let is_quick = wqe::blocks(segments) == usize::from(self.label.kind.blocks)
+            && (O::SHAPE != Shape::Frame || size.bytes >= INLINED_HEADER);
+        self.len = len;
+        self.quick_len = if is_quick { size.bytes } else { u32::MAX };
     }
 
     pub fn id(&self) -> u64 {
@@ -93,7 +122,7 @@ impl<const N: usize> Template<N> {
     }
 
     #[inline(always)]
-    fn posting<O, A: Aim>(&self, op: PhantomData<O>, aim: A) -> Posting<O, A, &[u8; N]> {
+    fn posting<O, A: Aim>(&self, op: PhantomData<O>, aim: A) -> Posting<O, A, &[u8]> {
         Posting {
             op,
             work: Work {
@@ -101,7 +130,7 @@ impl<const N: usize> Template<N> {
                 ..self.work
             },
             aim,
-            data: &self.image.payload,
+            data: &self.image.payload[..self.len.min(N)],
             held: RawHeld::NOTHING,
             operation: self.label.kind.operation,
         }
@@ -127,8 +156,10 @@ impl SendQueue {
         aim: A,
     ) -> Option<usize> {
         let posting = template.posting(op, aim);
-        let size = posting.quick_size(&self.limits)?;
-        aim.belongs_to(&self.domain).then(|| posting.blocks(size))
+        let fits = (O::SHAPE != Shape::Frame && N <= Limits::ALWAYS_INLINE as usize)
+            || template.quick_len <= self.limits.inline_bytes;
+        (fits && aim.belongs_to(&self.domain))
+            .then(|| posting.blocks(posting.shaped(Size::inline(N))))
     }
 
     /// Posts `template`, which was made with `op` and `aim`. Gives the new producer.
