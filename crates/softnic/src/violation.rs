@@ -17,7 +17,8 @@ pub enum Rule {
     MalformedWqe,
     /// A BlueFlame copy says something else than the WQE in the ring.
     BlueFlameDiffers,
-    /// A BlueFlame copy went to the half of the register that the last doorbell used.
+    /// A BlueFlame copy went to the half of the register that the last doorbell used, and that
+    /// was a copy too, or the same QP's.
     BlueFlameHalf,
     /// A send WQE changed between its fetch and its completion.
     SlotRewritten,

@@ -24,6 +24,23 @@ const HALVES: usize = 4;
 /// The first eight bytes of each half, which are all that a plain doorbell writes.
 type Heads = [u64; HALVES];
 
+#[derive(Clone, Copy)]
+struct Doorbell {
+    qpn: Qpn,
+    half: usize,
+    is_copy: bool,
+}
+
+impl Doorbell {
+    /// Whether this is a copy that should have gone to the other half.
+    ///
+    /// Another QP's plain doorbell does not count. It is one store, which leaves nothing in the
+    /// half to mix with, and whoever shares a register with libmlx5 cannot know whose turn it is.
+    fn collides_with(self, last: Self) -> bool {
+        self.is_copy && self.half == last.half && (last.is_copy || last.qpn == self.qpn)
+    }
+}
+
 struct Page {
     memory: Memory,
     users: usize,
@@ -32,8 +49,8 @@ struct Page {
     earlier_heads: Heads,
     /// The registers after the last look that found a change.
     contents: Vec<u8>,
-    /// The half that each register's last doorbell went to, where that is known.
-    last_half: [Option<usize>; HALVES / 2],
+    /// Each register's last doorbell, where that is known.
+    last: [Option<Doorbell>; HALVES / 2],
     posts: Vec<(Qpn, u16, u16)>,
     /// A test has wiped the page since the last look.
     wiped: bool,
@@ -102,18 +119,20 @@ impl Uars {
             contents: uar
                 .part(REGISTERS, HALVES * HALF_SIZE)
                 .map_or_else(Vec::new, |registers| registers.to_vec()),
-            last_half: Default::default(),
+            last: Default::default(),
             posts: Vec::new(),
             wiped: false,
         });
         page.users += 1;
         // A new QP may bring a new owner of the register, who cannot know its last half.
-        page.last_half = Default::default();
+        page.last = Default::default();
     }
 
     pub fn remove_user(&mut self, uar: &Memory) {
         if let Some(page) = self.pages.get_mut(&uar.identity()) {
             page.users -= 1;
+            // The card will never look at this QP's last posts, so they must not pass for another's.
+            (page.contents, page.last) = (page.read(0, HALVES), Default::default());
             if page.users == 0 {
                 self.pages.remove(&uar.identity());
             }
@@ -167,18 +186,22 @@ impl Uars {
             }
             let contents = page.read(0, HALVES);
             let before = mem::replace(&mut page.contents, contents);
-            let last_half = mem::take(&mut page.last_half);
+            let last = mem::take(&mut page.last);
             let Some((qp, half, wqe)) = lone_post(page, &posts, qps).filter(|_| !wiped) else {
                 continue;
             };
-            page.last_half = last_half;
-            page.last_half[half / 2] = Some(half);
-
             let body = half * HALF_SIZE + 8..(half + 1) * HALF_SIZE;
             let is_copy = before
                 .get(body.clone())
                 .is_some_and(|before| *before != page.contents[body]);
-            if is_copy && last_half[half / 2] == Some(half) {
+            let doorbell = Doorbell {
+                qpn: qp.number,
+                half,
+                is_copy,
+            };
+            page.last = last;
+            page.last[half / 2] = Some(doorbell);
+            if last[half / 2].is_some_and(|last| doorbell.collides_with(last)) {
                 let wqe = wqe::describe(qp.transport, &wqe);
                 let detail =
                     format!("a BlueFlame copy used the same half as the doorbell before it: {wqe}");
@@ -255,7 +278,8 @@ impl Uars {
                         || [rung.index, rung.index.wrapping_add(rung.blocks())]
                             .contains(&unrung.counter)
                 }
-                _ => head != before,
+                // A QP that was reset may ring with the very bytes that it left there.
+                rung => head != before || page.posts.iter().any(|post| post.0 == rung.qpn),
             })
         });
     }

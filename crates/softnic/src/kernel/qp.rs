@@ -106,7 +106,8 @@ impl Kernel {
         qp.signals_all = request.sq_sig_all != 0;
         qp.blocks_own_multicast = request.create_flags != 0;
         let scatters = has(MLX5_QP_FLAG_SCATTER_CQE);
-        qp.scatters_receives = scatters && transport != Transport::Datagram;
+        qp.scatters_receives = scatters
+            && (is_dc_target || matches!(transport, Transport::Reliable | Transport::Unreliable));
 
         if is_dc_target {
             if request.is_srq == 0 {
@@ -197,6 +198,7 @@ fn pin_rings(
     let shifts = UNIT.ilog2()..=limits::RECEIVE_WQE_BYTES.ilog2();
     if !fits(driver.sq_wqe_count)
         || !fits(driver.rq_wqe_count)
+        || is_raw && driver.sq_wqe_count == 0 && driver.rq_wqe_count == 0
         || driver.rq_wqe_count > 0 && !shifts.contains(&driver.rq_wqe_shift)
     {
         return Err(Errno::INVAL);

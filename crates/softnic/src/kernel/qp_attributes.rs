@@ -28,6 +28,15 @@ const STATES: [State; 7] = [
     State::Error,
 ];
 
+/// What may be asked of a DC target, which exists on the card from RTR on.
+const OF_DC_TARGET: Mask = Mask::STATE
+    .union(Mask::ACCESS)
+    .union(Mask::PORT)
+    .union(Mask::RNR_TIMER)
+    .union(Mask::PATH)
+    .union(Mask::MTU)
+    .union(Mask::PKEY_INDEX);
+
 fn state(code: u8) -> Result<State, Errno> {
     STATES.get(usize::from(code)).copied().ok_or(Errno::INVAL)
 }
@@ -43,7 +52,7 @@ impl Kernel {
     pub(super) fn query_qp(&mut self, call: &Call) -> Result<(), Errno> {
         let request: ib_uverbs_query_qp = call.request()?;
         self.with_qp(call, request.qp_handle, |kernel, qpn| {
-            kernel.query(call, qpn)
+            kernel.query(call, qpn, Mask::from_bits_retain(request.attr_mask))
         })
     }
 
@@ -103,9 +112,16 @@ impl Kernel {
         })
     }
 
-    fn query(&self, call: &Call, qpn: Qpn) -> Result<(), Errno> {
+    fn query(&self, call: &Call, qpn: Qpn, mask: Mask) -> Result<(), Errno> {
         let qp = self.card.qps.get(&qpn).ok_or(Errno::INVAL)?;
         let attributes = &qp.attributes;
+        if matches!(qp.transport, Transport::DcTarget { .. })
+            && (attributes.state != State::ReadyToReceive || !OF_DC_TARGET.contains(mask))
+        {
+            return Err(Errno::INVAL);
+        }
+        // The driver keeps no port for a raw QP, and always names one.
+        let first_port = u8::from(matches!(qp.transport, Transport::Raw(_)));
         let (max_recv_wr, max_recv_sge) = match &qp.receives {
             Receives::Own(ring) => (ring.slots() as u32, ring.units()),
             _ => (0, 0),
@@ -131,7 +147,7 @@ impl Kernel {
             max_rd_atomic: attributes.max_reads_out,
             max_dest_rd_atomic: attributes.max_reads_in,
             min_rnr_timer: attributes.rnr_timer,
-            port_num: attributes.port,
+            port_num: attributes.port.max(first_port),
             timeout: attributes.timeout,
             retry_cnt: attributes.retries,
             rnr_retry: attributes.rnr_retries,

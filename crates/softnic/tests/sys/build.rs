@@ -8,7 +8,7 @@ fn main() {
     let wrappers = out.join("inline_functions.c");
     bindgen::builder()
         .header("bindings.h")
-        .allowlist_function("_*ibv_.*|mlx5dv_(init_obj|open_device|create_qp)")
+        .allowlist_function("_*ibv_.*|mlx5dv_(init_obj|open_device|create_qp|create_cq)")
         .allowlist_type("ibv_.*|mlx5dv_.*")
         .prepend_enum_name(false)
         .derive_default(true)

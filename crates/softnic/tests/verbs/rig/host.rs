@@ -126,6 +126,24 @@ impl Host {
         made(unsafe { ibv_create_cq(self.context, entries, ptr::null_mut(), channel, 0) }).map(Cq)
     }
 
+    /// A CQ whose slots have 64 or 128 bytes.
+    pub fn cq_with_slots_of(&self, bytes: u16) -> Cq {
+        let mut common = ibv_cq_init_attr_ex {
+            cqe: 63,
+            ..Default::default()
+        };
+        let mut own = mlx5dv_cq_init_attr {
+            comp_mask: MLX5DV_CQ_INIT_ATTR_MASK_CQE_SIZE.into(),
+            cqe_size: bytes,
+            ..Default::default()
+        };
+        Cq(
+            made(unsafe { mlx5dv_create_cq(self.context, &mut common, &mut own) })
+                .unwrap()
+                .cast(),
+        )
+    }
+
     /// Tries features that a card has and the soft NIC has not.
     pub fn unmodelled_features(&self) -> Vec<(&'static str, Option<Errno>)> {
         let (context, pd, cq) = (self.context, self.pd.0, self.cq(4, None).unwrap().0);

@@ -49,14 +49,24 @@ pub struct Srq(pub *mut ibv_srq);
 
 impl Srq {
     pub fn new(pd: Pd, depth: u32) -> Result<Self, Errno> {
+        Self::with_segments(pd, depth, 1)
+    }
+
+    pub fn with_segments(pd: Pd, depth: u32, segments: u32) -> Result<Self, Errno> {
         let mut attributes = ibv_srq_init_attr::default();
-        (attributes.attr.max_wr, attributes.attr.max_sge) = (depth, 1);
+        (attributes.attr.max_wr, attributes.attr.max_sge) = (depth, segments);
         made(unsafe { ibv_create_srq(pd.0, &mut attributes) }).map(Self)
     }
 
     pub fn receive(self, mut segment: ibv_sge) {
         let mut request = receive_request(&mut segment);
         done(unsafe { ibv_post_srq_recv(self.0, &mut request, &mut ptr::null_mut()) }).unwrap();
+    }
+
+    pub fn query(self) -> ibv_srq_attr {
+        let mut attributes = ibv_srq_attr::default();
+        done(unsafe { ibv_query_srq(self.0, &mut attributes) }).unwrap();
+        attributes
     }
 
     pub fn set_limit(self, srq_limit: u32) -> Result<(), Errno> {
@@ -159,6 +169,24 @@ impl Qp {
         made(unsafe { ibv_create_qp(pd.0, &mut attributes) }).map(Self)
     }
 
+    pub fn dc_target(pd: Pd, cq: Cq, srq: Srq) -> Self {
+        let mut common = ibv_qp_init_attr_ex {
+            send_cq: cq.0,
+            recv_cq: cq.0,
+            srq: srq.0,
+            qp_type: IBV_QPT_DRIVER,
+            comp_mask: IBV_QP_INIT_ATTR_PD,
+            pd: pd.0,
+            ..Default::default()
+        };
+        let mut own = mlx5dv_qp_init_attr {
+            comp_mask: MLX5DV_QP_INIT_ATTR_MASK_DC.into(),
+            ..Default::default()
+        };
+        own.dc_init_attr.dc_type = MLX5DV_DCTYPE_DCT;
+        Self(made(unsafe { mlx5dv_create_qp((*pd.0).context, &mut common, &mut own) }).unwrap())
+    }
+
     pub fn number(self) -> u32 {
         unsafe { (*self.0).qp_num }
     }
@@ -176,11 +204,13 @@ impl Qp {
     }
 
     pub fn query(self) -> ibv_qp_attr {
-        let mut attributes = ibv_qp_attr::default();
-        let mask = IBV_QP_STATE as i32;
-        done(unsafe { ibv_query_qp(self.0, &mut attributes, mask, &mut Default::default()) })
-            .unwrap();
-        attributes
+        self.ask(IBV_QP_STATE).unwrap().0
+    }
+
+    pub fn ask(self, mask: u32) -> Result<(ibv_qp_attr, ibv_qp_init_attr), Errno> {
+        let (mut now, mut at_creation) = Default::default();
+        done(unsafe { ibv_query_qp(self.0, &mut now, mask as i32, &mut at_creation) })?;
+        Ok((now, at_creation))
     }
 
     pub fn state(self) -> ibv_qp_state {

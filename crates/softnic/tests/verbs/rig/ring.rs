@@ -26,6 +26,10 @@ impl SendRing {
         self.layout.sq.wqe_cnt as u16
     }
 
+    pub fn register(&self) -> usize {
+        self.layout.bf.reg.addr()
+    }
+
     /// A signalled WQE with these units after its control segment.
     pub fn wqe(&self, index: u16, opcode: u8, body: &[[u8; 16]]) -> Vec<u8> {
         let words = [
@@ -67,7 +71,7 @@ impl SendRing {
     /// Eight bytes are a plain doorbell, and more are a BlueFlame copy.
     pub fn write_register(&self, half: usize, bytes: &[u8]) {
         let size = self.layout.bf.size as usize;
-        assert!(half < 2 && bytes.len() <= size);
+        assert!(half < 2 && bytes.len() <= size.max(8));
         let register = unsafe { self.layout.bf.reg.cast::<u8>().add(half * size) };
         unsafe { ptr::copy(bytes.as_ptr(), register, bytes.len()) };
     }
@@ -107,9 +111,10 @@ impl CompletionRing {
 
     /// Takes the new entries, and leaves the consumer index in the record as it is.
     pub fn peek(&mut self) -> Vec<[u8; 64]> {
-        let (entries, slots) = (self.layout.buf.cast::<[u8; 64]>(), self.layout.cqe_cnt);
+        let (slots, size) = (self.layout.cqe_cnt, self.layout.cqe_size);
         let next = || {
-            let entry = unsafe { entries.add((self.consumed % slots) as usize).read() };
+            let offset = ((self.consumed % slots + 1) * size - 64) as usize;
+            let entry = unsafe { self.layout.buf.byte_add(offset).cast::<[u8; 64]>().read() };
             let ours =
                 entry[63] >> 4 != 15 && u32::from(entry[63] & 1) == self.consumed / slots % 2;
             self.consumed += u32::from(ours);
