@@ -79,7 +79,7 @@ fn receiving_and_answering_frames_asks_nothing_of_the_system() {
     metered(|meter| {
         let port = PortConfig::new(Link::Roce);
         let nic = SoftDevice::builder().port(port).stepped().plug().unwrap();
-        nic.record(true);
+        nic.set_recording(true);
         // The first attempt faults the code in.
         let faults = (0..4).map(|_| {
             let cost = answer_frames(&nic, meter);

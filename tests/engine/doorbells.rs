@@ -54,7 +54,6 @@ mod soft {
             assert_eq!((a.done().id(), b.done().id()), (id, id));
         }
         assert_eq!((record(&a), record(&b)), ([0, 40], [40, 0]));
-        assert_eq!(lab.nic().cq_overruns(), 0);
         Ok(())
     }
 
@@ -63,7 +62,7 @@ mod soft {
         const SOLICITED: u8 = 0x02;
         let (mut a, mut b) = lab.pair();
         (0..4).try_for_each(|id| b.receive((), id))?;
-        lab.nic().record(true);
+        lab.nic().set_recording(true);
         a.post(Request::send(()))?;
         a.post(Request::send(()).fence())?;
         a.post(Request::send(()).solicited())?;
@@ -113,7 +112,7 @@ mod soft {
 
     fn a_batch_rings_once_with_its_last_wqe(lab: &Lab) -> Outcome {
         let ((mut a, _b), region) = (lab.pair(), lab.region(8));
-        lab.nic().record(true);
+        lab.nic().set_recording(true);
         let (_, doorbell) = stores(lab, &mut a, |qp| {
             let mut batch = qp.batch();
             for value in 1..=3 {

@@ -198,7 +198,7 @@ mod soft {
         const SMALL_FENCE: u8 = 0x20;
         let ((mut owner, _peer), scratch) = (lab.pair(), lab.region(8));
         let (_region, mut window) = windowed(lab, WindowKind::Type2)?;
-        lab.nic().record(true);
+        lab.nic().set_recording(true);
         owner.write_word(1, scratch.remote().start())?;
         owner.bind(&mut window, 0..8, READ_WRITE, 0)?;
         lab.settle();

@@ -6,7 +6,7 @@ use mlx5_direct::transport::Ethernet;
 use crate::support::*;
 
 fn sender(rig: &Rig) -> (QueuePair<Ethernet>, CompletionQueue) {
-    rig.nic.record(true);
+    rig.nic.set_recording(true);
     let cq = rig.worker.completion_queue(64).unwrap();
     (
         rig.interface

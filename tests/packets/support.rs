@@ -39,14 +39,7 @@ pub fn run(path: Path, test: fn(Rig)) {
         worker,
     });
     assert!(nic.take_violations().is_empty());
-    assert_eq!(
-        (
-            nic.live_objects().total(),
-            nic.refused_destroys(),
-            nic.cq_overruns()
-        ),
-        (0, 0, 0)
-    );
+    assert_eq!((nic.live_objects().total(), nic.refused_destroys()), (0, 0));
 }
 
 impl Rig<'_> {

@@ -2,24 +2,24 @@
 
 use std::{collections::BTreeMap, env, net::Ipv6Addr, path::PathBuf};
 
-use serde::{Deserialize, Serialize};
-
 use crate::{Error, Faults, ids::Lid, lease};
 
 pub(crate) const MAX_PORTS: usize = 8;
 pub(crate) const FIRST_MULTICAST_LID: u16 = 0xc000;
 
 /// The link layer of a port.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Link {
     /// Addressed by LID.
     InfiniBand,
-    /// Ethernet, addressed by GID.
+    /// Ethernet: RoCE, addressed by GID, and raw frames.
     Roce,
 }
 
 /// The type of a GID table entry.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
 pub enum GidKind {
     /// The only type on an InfiniBand port.
     InfiniBand,
@@ -59,7 +59,7 @@ impl PortConfig {
         }
     }
 
-    /// Sets the LID of an InfiniBand port.
+    /// Sets the LID of an InfiniBand port. Zero is that of a port which no subnet manager has seen.
     pub fn lid(mut self, lid: u16) -> Self {
         self.lid = Some(Lid(lid));
         self

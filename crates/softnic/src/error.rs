@@ -8,6 +8,7 @@ use std::{io, path::PathBuf};
 pub enum Error {
     /// An environment variable has a value that means nothing.
     #[error("{name}={value:?} is not valid: expected {expected}")]
+    #[non_exhaustive]
     Variable {
         /// The variable.
         name: &'static str,
@@ -27,6 +28,7 @@ pub enum Error {
     TooLate(PathBuf),
     /// A directory of the soft NIC cannot be used.
     #[error("cannot use the directory {}: {cause}", path.display())]
+    #[non_exhaustive]
     Directory {
         /// The directory.
         path: PathBuf,
@@ -34,14 +36,15 @@ pub enum Error {
         cause: io::Error,
     },
     /// The capture file to replay cannot be used.
-    #[error("cannot replay {}: {fault}", path.display())]
+    #[error("cannot replay {}: {cause}", path.display())]
+    #[non_exhaustive]
     Replay {
         /// The file.
         path: PathBuf,
         /// What is wrong with it.
-        fault: crate::CaptureFault,
+        cause: crate::ReplayError,
     },
-    /// The system refused a thread or a descriptor.
+    /// The system refused a thread or a descriptor, or a limit of the process is too low.
     #[error("cannot start the soft NIC: {0}")]
     System(io::Error),
 }

@@ -43,7 +43,7 @@ pub use config::{GidKind, Link, PortConfig};
 pub use error::Error;
 pub use faults::Faults;
 pub use kernel::LiveObjects;
-pub use replay::{CaptureFault, ReplayStatus};
+pub use replay::{ReplayError, ReplayStatus};
 pub use soft_device::{SoftDevice, SoftDeviceBuilder};
 pub use violation::{Rule, Violation};
 

@@ -15,10 +15,10 @@ use crate::{Error, Link, config::DeviceConfig};
 /// Capture tools keep at most 256 KiB of a frame.
 const BUFFER: usize = 512 << 10;
 
-/// What is wrong with a capture file.
+/// What is wrong with a capture file that is to be replayed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
-pub enum CaptureFault {
+pub enum ReplayError {
     /// The system cannot open or read it.
     #[error("it cannot be read: {0}")]
     Unreadable(String),
@@ -27,17 +27,19 @@ pub enum CaptureFault {
     NotACapture,
     /// It ends inside a header or a frame.
     #[error("it is truncated after {frames} frames")]
+    #[non_exhaustive]
     Truncated {
         /// The whole frames before the end.
         frames: u64,
     },
     /// A record makes no sense.
     #[error("it is corrupt after {frames} frames")]
+    #[non_exhaustive]
     Corrupt {
         /// The good frames before that record.
         frames: u64,
     },
-    /// It holds something other than Ethernet frames.
+    /// It holds something other than Ethernet frames: those of this pcap link type.
     #[error(
         "its link type is {0}, not Ethernet (1): capture on one Ethernet interface, not on `any`"
     )]
@@ -46,6 +48,7 @@ pub enum CaptureFault {
     #[error(
         "frame {number} was cut from {length} to {kept} bytes: capture with a larger snap length"
     )]
+    #[non_exhaustive]
     PartialFrame {
         /// Frames count from 1.
         number: u64,
@@ -63,7 +66,7 @@ pub struct ReplayStatus {
     /// The frames that have entered the port, whether or not a flow took them.
     pub played: u64,
     /// Set once no frame is left: to an error if the file did not end well.
-    pub end: Option<Result<(), CaptureFault>>,
+    pub end: Option<Result<(), ReplayError>>,
 }
 
 pub(crate) struct Replay {
@@ -79,7 +82,7 @@ pub(crate) struct Replay {
 }
 
 impl Replay {
-    /// The replay that a device is to have. Fails on any fault up to the end of the first frame.
+    /// The replay that a device is to have. Fails on any error up to the end of the first frame.
     pub fn of(config: &DeviceConfig) -> Result<Option<Self>, Error> {
         let Some(path) = &config.replay else {
             return Ok(None);
@@ -93,15 +96,15 @@ impl Replay {
     }
 
     fn open(path: &Path, port: u8, prints: bool) -> Result<Self, Error> {
-        let failure = |fault| Error::Replay {
+        let failure = |cause| Error::Replay {
             path: path.into(),
-            fault,
+            cause,
         };
         let file = File::open(path)
-            .map_err(|cause| failure(CaptureFault::Unreadable(cause.to_string())))?;
+            .map_err(|cause| failure(ReplayError::Unreadable(cause.to_string())))?;
         let reader = create_reader(BUFFER, file).map_err(|error| match error {
-            PcapError::Eof => failure(CaptureFault::NotACapture),
-            error => failure(fault_of(&error, 0)),
+            PcapError::Eof => failure(ReplayError::NotACapture),
+            error => failure(error_of(&error, 0)),
         })?;
         let mut replay = Self {
             port,
@@ -126,16 +129,16 @@ impl Replay {
 
     pub fn advance(&mut self) {
         self.status.played += 1;
-        if let Err(fault) = self.read_frame() {
-            self.status.end = Some(Err(fault.clone()));
+        if let Err(cause) = self.read_frame() {
+            self.status.end = Some(Err(cause.clone()));
             if self.prints {
                 let path = self.path.clone();
-                crate::error::print(&Error::Replay { path, fault });
+                crate::error::print(&Error::Replay { path, cause });
             }
         }
     }
 
-    fn read_frame(&mut self) -> Result<(), CaptureFault> {
+    fn read_frame(&mut self) -> Result<(), ReplayError> {
         let frames = self.status.played;
         loop {
             let (size, block) = match self.reader.next() {
@@ -147,20 +150,20 @@ impl Replay {
                 Err(PcapError::Incomplete(_)) => {
                     self.reader
                         .refill()
-                        .map_err(|error| fault_of(&error, frames))?;
+                        .map_err(|error| error_of(&error, frames))?;
                     continue;
                 }
-                Err(error) => return Err(fault_of(&error, frames)),
+                Err(error) => return Err(error_of(&error, frames)),
             };
             let packet = packet_of(&block, &mut self.links);
             if let Some((interface, length, bytes)) = packet {
                 match self.links.get(interface as usize) {
-                    None => return Err(CaptureFault::Corrupt { frames }),
+                    None => return Err(ReplayError::Corrupt { frames }),
                     Some(&Linktype::ETHERNET) => {}
-                    Some(other) => return Err(CaptureFault::LinkType(other.0)),
+                    Some(other) => return Err(ReplayError::LinkType(other.0)),
                 }
                 if bytes.len() < length as usize {
-                    return Err(CaptureFault::PartialFrame {
+                    return Err(ReplayError::PartialFrame {
                         number: frames + 1,
                         length: length as usize,
                         kept: bytes.len(),
@@ -200,11 +203,11 @@ fn packet_of<'a>(
     None
 }
 
-fn fault_of(error: &PcapError<&[u8]>, frames: u64) -> CaptureFault {
+fn error_of(error: &PcapError<&[u8]>, frames: u64) -> ReplayError {
     match error {
-        PcapError::HeaderNotRecognized => CaptureFault::NotACapture,
-        PcapError::UnexpectedEof | PcapError::Incomplete(_) => CaptureFault::Truncated { frames },
-        PcapError::ReadError => CaptureFault::Unreadable("reading from it failed".into()),
-        _ => CaptureFault::Corrupt { frames },
+        PcapError::HeaderNotRecognized => ReplayError::NotACapture,
+        PcapError::UnexpectedEof | PcapError::Incomplete(_) => ReplayError::Truncated { frames },
+        PcapError::ReadError => ReplayError::Unreadable("reading from it failed".into()),
+        _ => ReplayError::Corrupt { frames },
     }
 }

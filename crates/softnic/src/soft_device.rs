@@ -29,8 +29,8 @@ impl SoftDeviceBuilder {
 
     /// Models a host without write combining: every QP has `bf.size == 0`.
     ///
-    /// As on such a host, `ibv_alloc_td` fails with `EOPNOTSUPP`, and the QPs of a context share
-    /// one register.
+    /// As on such a host, the QPs of a context share one register. `ibv_alloc_td` fails with
+    /// `EOPNOTSUPP` in rdma-core 44, and gives that same register in 65.
     pub fn without_blueflame(mut self) -> Self {
         self.config.without_blueflame = true;
         self
@@ -88,6 +88,9 @@ impl SoftDeviceBuilder {
 ///
 /// Dropping it unplugs it: open contexts get `IBV_EVENT_DEVICE_FATAL` and no more traffic, and
 /// their objects can still be destroyed.
+///
+/// A `qpn` is a QP's number as verbs gives it. For one that names no QP of this device, a method
+/// does nothing and returns nothing.
 pub struct SoftDevice {
     name: String,
     device: Arc<Device>,
@@ -129,7 +132,7 @@ impl SoftDevice {
     }
 
     /// While on, keeps a copy of every WQE that the device consumes, and every frame that it sends.
-    pub fn record(&self, on: bool) {
+    pub fn set_recording(&self, on: bool) {
         self.device.lock().card.shared.recorder.on = on;
     }
 
@@ -185,11 +188,6 @@ impl SoftDevice {
         self.device.lock().card.clear_uar_page(Qpn(qpn));
     }
 
-    /// How many CQs have overrun.
-    pub fn cq_overruns(&self) -> usize {
-        self.device.lock().card.shared.cqs.overruns
-    }
-
     /// While on, holds back a QP's receive completions; turning it off delivers them in order.
     ///
     /// This is what a long message does on a card: other QPs of the same SRQ take later WQEs and
@@ -224,7 +222,7 @@ impl SoftDevice {
         assert!(exists, "{} has no Ethernet port {port}", self.name);
     }
 
-    /// Takes the frames that left the device while it [recorded](Self::record), as they were on
+    /// Takes the frames that left the device while it [recorded](Self::set_recording), as they were on
     /// the wire: padded, and with the checksums that were asked for.
     pub fn take_sent_frames(&self) -> Vec<Vec<u8>> {
         std::mem::take(&mut self.device.lock().card.shared.recorder.frames)

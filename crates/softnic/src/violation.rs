@@ -8,7 +8,7 @@ use crate::ids::Qpn;
 const MAX_KEPT: usize = 1024;
 
 /// The rule that a [`Violation`] breaks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Rule {
     /// A doorbell record was advanced, and the UAR never written.

@@ -89,7 +89,7 @@ pub fn inject_faults(setup: Setup, seed: u64, statuses: &[Status]) {
 fn plug(setup: Setup) -> SoftDevice {
     let builder = SoftDevice::builder().port(PortConfig::new(setup.link));
     let device = builder.stepped().plug().unwrap();
-    device.record(true);
+    device.set_recording(true);
     device
 }
 

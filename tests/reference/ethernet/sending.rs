@@ -249,7 +249,7 @@ fn compare(calls: Calls, forms: &[Form], lengths: &[usize], last_slots: usize) {
     // libmlx5 sizes the engine's ring too, from the same capacity.
     assert_eq!(stock.0.0.qp.send_ring_blocks(), LAP);
     let mut rng = Rng::with_seed(2);
-    nic.record(true);
+    nic.set_recording(true);
     let places = (1..=last_slots).map(Some);
     let places: Vec<Option<usize>> = places.chain([None]).collect();
     for (&len, &form) in lengths

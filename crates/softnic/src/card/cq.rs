@@ -199,7 +199,6 @@ pub struct Cqs {
     queues: BTreeMap<Cqn, Cq>,
     with_channel: BTreeSet<Cqn>,
     with_staged: Vec<Cqn>,
-    pub overruns: usize,
 }
 
 impl Cqs {
@@ -258,7 +257,6 @@ impl Cqs {
             }
             cq.dead
         });
-        self.overruns += overrun.len();
         overrun
     }
 

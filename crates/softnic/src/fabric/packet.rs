@@ -23,7 +23,16 @@ const MAX_HEADER: usize = 512;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum PortAddress {
     Lid(Lid),
-    Gid(Ipv6Addr, GidKind),
+    Gid(Ipv6Addr, #[serde(with = "WireGidKind")] GidKind),
+}
+
+/// Keeps serde out of the public type.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "GidKind")]
+enum WireGidKind {
+    InfiniBand,
+    RoceV1,
+    RoceV2,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -100,7 +100,7 @@ fn another_context_hears_multicast_and_another_port_everything() {
 #[test]
 fn a_short_frame_is_padded_after_its_checksums() {
     let host = Host::new(ethernet());
-    host.device.record(true);
+    host.device.set_recording(true);
     let mut frame = udp(OTHER_MAC, 7, b"x");
     Tap::empty(&host, 0).send(&host, &frame, IBV_SEND_IP_CSUM);
     frame.resize(60, 0);
@@ -110,7 +110,7 @@ fn a_short_frame_is_padded_after_its_checksums() {
 #[test]
 fn checksums_are_filled_in_only_on_request() {
     let host = Host::new(ethernet());
-    host.device.record(true);
+    host.device.set_recording(true);
     for (good, checksums, _) in samples() {
         let (tap, mut blank) = (Tap::empty(&host, 0), good.clone());
         checksums
@@ -237,7 +237,7 @@ fn loss_and_a_dead_port_swallow_frames() {
         Tap::with(&host, &FlowRule::any()),
         udp(OTHER_MAC, 7, PAYLOAD),
     );
-    host.device.record(true);
+    host.device.set_recording(true);
     host.device.set_faults(Faults::new(0).loss(1.0));
     tap.send(&host, &frame, IBV_SEND_SIGNALED);
     host.device

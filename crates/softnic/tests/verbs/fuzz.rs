@@ -83,7 +83,7 @@ fn damaged_wqes() {
         let handle = host.pd.address_handle(host.path()).unwrap();
         let (ring, peer_ring) = (SendRing::of(a.qp), SendRing::of(b.qp));
         let (mut sent, mut received) = (CompletionRing::of(a.cq), CompletionRing::of(b.cq));
-        host.device.record(true);
+        host.device.set_recording(true);
         for _ in 0..2000 {
             // libmlx5 writes the WQE, and the error state hands it over unexecuted.
             reconnect(a, of_a);

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use mlx5_softnic::{CaptureFault, Error, SoftDeviceBuilder};
+use mlx5_softnic::{Error, ReplayError, SoftDeviceBuilder};
 use tempfile::NamedTempFile;
 
 use crate::rig::*;
@@ -79,7 +79,7 @@ fn replaying(bytes: &[u8]) -> (SoftDeviceBuilder, NamedTempFile) {
 }
 
 /// The frames for port 7, and how the file ended.
-fn play(bytes: &[u8]) -> (Vec<Vec<u8>>, Result<(), CaptureFault>) {
+fn play(bytes: &[u8]) -> (Vec<Vec<u8>>, Result<(), ReplayError>) {
     let (builder, _file) = replaying(bytes);
     let host = Host::new(builder);
     let tap = Tap::with(&host, &FlowRule::any().udp_port(7));
@@ -142,51 +142,36 @@ fn a_fault_further_on_ends_the_replay_after_the_good_frames() {
     let good = vec![frames[0].clone(), frames[3].clone()];
     let pcap = LITTLE.pcap(MICROSECONDS, ETHERNET, &frames);
     let pcapng = BIG.pcapng(ETHERNET, &frames);
-    for cut in [&pcap[..pcap.len() - 1], &pcapng[..pcapng.len() - 30]] {
-        assert_eq!(
-            play(cut),
-            (good.clone(), Err(CaptureFault::Truncated { frames: 4 }))
-        );
-    }
     let huge = [&pcap[..], &LITTLE.words(&[1, 2, 1 << 30, 1 << 30])].concat();
-    assert_eq!(
-        play(&huge),
-        (good.clone(), Err(CaptureFault::Corrupt { frames: 5 }))
-    );
     let snapped = [&pcap[..], &LITTLE.words(&[1, 2, 4, 90, 0])].concat();
-    let (number, length, kept) = (6, 90, 4);
-    assert_eq!(
-        play(&snapped),
-        (
-            good,
-            Err(CaptureFault::PartialFrame {
-                number,
-                length,
-                kept
-            })
-        )
-    );
+    for (bytes, expected) in [
+        (&pcap[..pcap.len() - 1], "truncated after 4 frames"),
+        (&pcapng[..pcapng.len() - 30], "truncated after 4 frames"),
+        (&huge, "corrupt after 5 frames"),
+        (&snapped, "frame 6 was cut from 90 to 4 bytes"),
+    ] {
+        let (played, end) = play(bytes);
+        let error = end.unwrap_err().to_string();
+        assert!(played == good && error.contains(expected), "{error}");
+    }
 }
 
 #[test]
 fn a_file_that_is_bad_from_the_start_is_refused_by_name() {
     let pcap = LITTLE.pcap(MICROSECONDS, ETHERNET, &feed(1));
     for (bytes, expected) in [
-        (&b""[..], CaptureFault::NotACapture),
-        (&[b'x'; 100], CaptureFault::NotACapture),
-        (&pcap[..10], CaptureFault::Truncated { frames: 0 }),
-        (&pcap[..50], CaptureFault::Truncated { frames: 0 }),
-        (
-            &BIG.pcap(NANOSECONDS, 113, &feed(1)),
-            CaptureFault::LinkType(113),
-        ),
-        (&LITTLE.pcapng(101, &feed(1)), CaptureFault::LinkType(101)),
+        (&b""[..], "neither a pcap nor"),
+        (&[b'x'; 100], "neither a pcap nor"),
+        (&pcap[..10], "truncated after 0 frames"),
+        (&pcap[..50], "truncated after 0 frames"),
+        (&BIG.pcap(NANOSECONDS, 113, &feed(1)), "link type is 113"),
+        (&LITTLE.pcapng(101, &feed(1)), "link type is 101"),
     ] {
         let (builder, file) = replaying(bytes);
         let error = builder.plug().unwrap_err();
         assert!(error.to_string().contains(file.path().to_str().unwrap()));
         assert!(
-            matches!(&error, Error::Replay { fault, .. } if *fault == expected),
+            matches!(&error, Error::Replay { cause, .. } if cause.to_string().contains(expected)),
             "{error}"
         );
     }

@@ -253,7 +253,6 @@ fn a_stale_consumer_index_overruns_the_cq() {
     );
     assert_eq!(bench.host.events(), [IBV_EVENT_CQ_ERR, IBV_EVENT_QP_FATAL]);
     assert_eq!(bench.a.qp.state(), IBV_QPS_ERR);
-    assert_eq!(bench.host.device.cq_overruns(), 1);
 }
 
 #[test]
