@@ -106,8 +106,14 @@ impl Kernel {
         qp.signals_all = request.sq_sig_all != 0;
         qp.blocks_own_multicast = request.create_flags != 0;
         let scatters = has(MLX5_QP_FLAG_SCATTER_CQE);
+        let scatter_limit = |cqn| self.card.shared.cqs.scatter_limit(cqn);
         qp.scatters_receives = scatters
-            && (is_dc_target || matches!(transport, Transport::Reliable | Transport::Unreliable));
+            && match transport {
+                Transport::Reliable | Transport::Unreliable => true,
+                // The driver turns it on only for a CQ of 128-byte slots.
+                Transport::DcTarget { .. } => qp.receive_cq.map(scatter_limit) == Some(64),
+                _ => false,
+            };
 
         if is_dc_target {
             if request.is_srq == 0 {

@@ -120,8 +120,6 @@ impl Kernel {
         {
             return Err(Errno::INVAL);
         }
-        // The driver keeps no port for a raw QP, and always names one.
-        let first_port = u8::from(matches!(qp.transport, Transport::Raw(_)));
         let (max_recv_wr, max_recv_sge) = match &qp.receives {
             Receives::Own(ring) => (ring.slots() as u32, ring.units()),
             _ => (0, 0),
@@ -130,29 +128,40 @@ impl Kernel {
             .send
             .as_ref()
             .is_some_and(|send| !send.pending.is_empty());
-        call.respond(&ib_uverbs_query_qp_resp {
-            dest: destination_of(&attributes.path),
+        let of_every_qp = ib_uverbs_query_qp_resp {
+            qp_state: attributes.state as u8,
+            cur_qp_state: attributes.state as u8,
             max_recv_wr,
             max_recv_sge,
+            sq_sig_all: qp.signals_all.into(),
+            ..Default::default()
+        };
+        // A raw QP has no context on the card to read, and the driver always names port 1.
+        if matches!(qp.transport, Transport::Raw(_)) {
+            return call.respond(&ib_uverbs_query_qp_resp {
+                port_num: 1,
+                ..of_every_qp
+            });
+        }
+        call.respond(&ib_uverbs_query_qp_resp {
+            dest: destination_of(&attributes.path),
             qkey: attributes.qkey,
             rq_psn: attributes.receive_psn.0,
             sq_psn: attributes.send_psn.0,
             dest_qp_num: attributes.peer.0,
             qp_access_flags: attributes.access,
             pkey_index: attributes.pkey_index,
-            qp_state: attributes.state as u8,
-            cur_qp_state: attributes.state as u8,
             path_mtu: mtu_code(attributes.mtu),
             sq_draining: u8::from(attributes.state == State::Drain && is_sending),
-            max_rd_atomic: attributes.max_reads_out,
-            max_dest_rd_atomic: attributes.max_reads_in,
+            // The card keeps their logarithms, so even none reads back as one.
+            max_rd_atomic: attributes.max_reads_out.next_power_of_two(),
+            max_dest_rd_atomic: attributes.max_reads_in.next_power_of_two(),
             min_rnr_timer: attributes.rnr_timer,
-            port_num: attributes.port.max(first_port),
+            port_num: attributes.port,
             timeout: attributes.timeout,
             retry_cnt: attributes.retries,
             rnr_retry: attributes.rnr_retries,
-            sq_sig_all: qp.signals_all.into(),
-            ..Default::default()
+            ..of_every_qp
         })
     }
 }

@@ -1,5 +1,7 @@
 //! What a program can learn about a queue that it did not make.
 
+use mlx5_softnic::{Link, PortConfig};
+
 use crate::rig::*;
 
 fn signalling_and_capacities(qp: Qp) -> [u32; 6] {
@@ -53,6 +55,27 @@ fn signalling_and_capacities_are_the_same_in_every_state() {
             assert_eq!(qp.query().port_num, u8::from(qp_type == IBV_QPT_RAW_PACKET));
         }
     }
+}
+
+#[test]
+fn reads_in_flight_come_back_as_powers_of_two() {
+    let (_host, a, _) = pair_with(IBV_QPT_RC, |a, _| {
+        (a.max_rd_atomic, a.max_dest_rd_atomic) = (5, 0)
+    });
+    let now = a.qp.query();
+    assert_eq!((now.max_rd_atomic, now.max_dest_rd_atomic), (8, 1));
+}
+
+#[test]
+fn a_raw_qp_names_port_1_whichever_it_is_on() {
+    let host = Host::new(ethernet().port(PortConfig::new(Link::Roce)));
+    let qp = End::new(&host, IBV_QPT_RAW_PACKET).qp;
+    let on_second = ibv_qp_attr {
+        port_num: 2,
+        ..Default::default()
+    };
+    qp.bring_to(IBV_QPS_RTS, on_second);
+    assert_eq!((qp.state(), qp.query().port_num), (IBV_QPS_RTS, 1));
 }
 
 #[test]

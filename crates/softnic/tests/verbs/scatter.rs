@@ -31,11 +31,11 @@ fn ends(
     adjust: impl FnOnce(&mut ibv_qp_init_attr),
 ) -> (End, End) {
     let cq = host.cq_with_slots_of(size);
-    let end = End {
-        qp: Qp::with(host.pd, cq, qp_type, adjust).unwrap(),
-        cq,
-        memory: host.pd.region(MEMORY, ALL_ACCESS).unwrap(),
-    };
+    let qp = Qp::with(host.pd, cq, qp_type, adjust).unwrap();
+    with_peer(host, qp_type, End::of(host, qp, cq))
+}
+
+fn with_peer(host: &Host, qp_type: ibv_qp_type, end: End) -> (End, End) {
     let peer = End::new(host, qp_type);
     end.connect(host, peer);
     peer.connect(host, end);
@@ -123,6 +123,97 @@ fn an_answer_lands_in_the_cqe_only_with_sq_sig_all() {
             }
         }
     }
+}
+
+#[test]
+fn creation_flags_decide_whatever_sq_sig_all_says() {
+    let host = Host::new(stepped());
+    for (flags, sq_sig_all, expected) in [
+        (MLX5DV_QP_CREATE_ALLOW_SCATTER_TO_CQE, 0, IN_CQE),
+        (MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE, 1, IN_BUFFER),
+    ] {
+        for reads in [false, true] {
+            let cq = host.cq(4, None).unwrap();
+            let qp = Qp::with_mlx5_flags(host.pd, cq, sq_sig_all, flags);
+            let (end, peer) = with_peer(&host, IBV_QPT_RC, End::of(&host, qp, cq));
+            if reads {
+                end.qp.post(end.request(IBV_WR_RDMA_READ, peer, 8));
+            } else {
+                end.receive(8);
+                peer.send(8);
+            }
+            assert_eq!(place(&host, end, 8), expected);
+            assert_libmlx5_delivers(end, 8);
+        }
+    }
+}
+
+#[test]
+fn an_unsignalled_read_lands_in_memory() {
+    let host = Host::new(stepped());
+    let cq = host.cq(4, None).unwrap();
+    let qp = Qp::with_mlx5_flags(host.pd, cq, 0, MLX5DV_QP_CREATE_ALLOW_SCATTER_TO_CQE);
+    let (end, peer) = with_peer(&host, IBV_QPT_RC, End::of(&host, qp, cq));
+    qp.post(end.request(IBV_WR_RDMA_READ, peer, 8).flags(0));
+    host.settle();
+    assert_eq!(end.memory.buffer.read(0, 8), payload(8));
+}
+
+#[test]
+fn a_dc_target_scatters_only_into_128_byte_slots() {
+    const SEND: u8 = 0x0a;
+    let host = Host::new(stepped());
+    for (size, length, in_wide_slots) in PLACES {
+        let (cq, srq) = (host.cq_with_slots_of(size), Srq::new(host.pd, 4).unwrap());
+        let end = End::of(&host, Qp::dc_target(host.pd, cq, srq), cq);
+        let (port, path) = (IBV_QP_PKEY_INDEX | IBV_QP_PORT, IBV_QP_AV | IBV_QP_PATH_MTU);
+        let attributes = towards(host.path(), end.qp);
+        let masks = [port | IBV_QP_ACCESS_FLAGS, path | IBV_QP_MIN_RNR_TIMER];
+        end.qp.bring_up(masks, attributes);
+        srq.receive(end.memory.at(0, 128));
+
+        let cq = host.cq(4, None).unwrap();
+        let peer = End::of(&host, Qp::dc_initiator(host.pd, cq), cq);
+        let masks = [port, path, required_mask(IBV_QPT_RC, IBV_QPS_RTS)];
+        peer.qp.bring_up(masks, attributes);
+        peer.memory.buffer.write(0, &payload(length));
+        let vector = u128::from(end.qp.number()) << 32 | u128::from(host.path().dlid);
+        let mut units = vec![vector.to_be_bytes()];
+        units.extend((length > 0).then(|| data_segment(peer.memory.at(0, length))));
+        let ring = SendRing::of(peer.qp);
+        ring.post(0, &ring.wqe(0, SEND, &units));
+
+        let expected = if size == 128 {
+            in_wide_slots
+        } else {
+            IN_BUFFER
+        };
+        assert_eq!(place(&host, end, length), expected, "{length} of {size}");
+        assert_libmlx5_delivers(end, length);
+    }
+}
+
+#[test]
+fn the_variable_of_libmlx5_widens_a_plain_cq_for_every_lap_and_for_errors() {
+    let name = "scatter::the_variable_of_libmlx5_widens_a_plain_cq_for_every_lap_and_for_errors";
+    process::alone(name, &[("MLX5_CQE_SIZE", "128")], || {
+        let host = Host::new(stepped());
+        let end = End::on(&host, host.cq(3, None).unwrap(), IBV_QPT_RC);
+        let (end, peer) = with_peer(&host, IBV_QPT_RC, end);
+        let mut ring = CompletionRing::of(end.cq);
+        for length in 33..=64 {
+            end.receive(128);
+            peer.send(length);
+            host.settle();
+            assert_eq!(peer.cq.statuses(), [IBV_WC_SUCCESS]);
+            assert_eq!(ring.peek()[0][63] >> 2 & 3, BEFORE_CQE);
+            assert_libmlx5_delivers(end, length);
+        }
+        end.receive(128);
+        end.qp.enter(IBV_QPS_ERR).unwrap();
+        host.settle();
+        assert_eq!(end.cq.statuses(), [IBV_WC_WR_FLUSH_ERR]);
+    });
 }
 
 #[test]

@@ -38,8 +38,12 @@ impl End {
     }
 
     pub fn on(host: &Host, cq: Cq, qp_type: ibv_qp_type) -> Self {
+        Self::of(host, Qp::new(host.pd, cq, qp_type).unwrap(), cq)
+    }
+
+    pub fn of(host: &Host, qp: Qp, cq: Cq) -> Self {
         Self {
-            qp: Qp::new(host.pd, cq, qp_type).unwrap(),
+            qp,
             cq,
             memory: host.pd.region(MEMORY, ALL_ACCESS).unwrap(),
         }

@@ -141,6 +141,13 @@ pub struct Qp(pub(super) *mut ibv_qp);
 
 impl Qp {
     pub const DEPTH: u32 = 16;
+    const CAPACITY: ibv_qp_cap = ibv_qp_cap {
+        max_send_wr: Self::DEPTH,
+        max_recv_wr: Self::DEPTH,
+        max_send_sge: 1,
+        max_recv_sge: 1,
+        max_inline_data: 0,
+    };
 
     pub fn new(pd: Pd, cq: Cq, qp_type: ibv_qp_type) -> Result<Self, Errno> {
         Self::with(pd, cq, qp_type, |_| {})
@@ -156,24 +163,46 @@ impl Qp {
             send_cq: cq.0,
             recv_cq: cq.0,
             qp_type,
-            cap: ibv_qp_cap {
-                max_send_wr: Self::DEPTH,
-                max_recv_wr: Self::DEPTH,
-                max_send_sge: 1,
-                max_recv_sge: 1,
-                max_inline_data: 0,
-            },
+            cap: Self::CAPACITY,
             ..Default::default()
         };
         adjust(&mut attributes);
         made(unsafe { ibv_create_qp(pd.0, &mut attributes) }).map(Self)
     }
 
+    /// An RC QP with `MLX5DV_QP_CREATE_*` flags.
+    pub fn with_mlx5_flags(pd: Pd, cq: Cq, sq_sig_all: i32, flags: u32) -> Self {
+        Self::of_mlx5(pd, cq, |common, own| {
+            (common.qp_type, common.sq_sig_all) = (IBV_QPT_RC, sq_sig_all);
+            own.comp_mask = MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS.into();
+            own.create_flags = flags;
+        })
+    }
+
     pub fn dc_target(pd: Pd, cq: Cq, srq: Srq) -> Self {
+        Self::of_mlx5(pd, cq, |common, own| {
+            (common.srq, common.cap) = (srq.0, Default::default());
+            own.dc_init_attr.dc_type = MLX5DV_DCTYPE_DCT;
+        })
+    }
+
+    pub fn dc_initiator(pd: Pd, cq: Cq) -> Self {
+        Self::of_mlx5(pd, cq, |common, own| {
+            (common.cap.max_recv_wr, common.cap.max_recv_sge) = (0, 0);
+            own.dc_init_attr.dc_type = MLX5DV_DCTYPE_DCI;
+        })
+    }
+
+    /// A DC QP, unless `adjust` says otherwise.
+    fn of_mlx5(
+        pd: Pd,
+        cq: Cq,
+        adjust: impl FnOnce(&mut ibv_qp_init_attr_ex, &mut mlx5dv_qp_init_attr),
+    ) -> Self {
         let mut common = ibv_qp_init_attr_ex {
             send_cq: cq.0,
             recv_cq: cq.0,
-            srq: srq.0,
+            cap: Self::CAPACITY,
             qp_type: IBV_QPT_DRIVER,
             comp_mask: IBV_QP_INIT_ATTR_PD,
             pd: pd.0,
@@ -183,7 +212,7 @@ impl Qp {
             comp_mask: MLX5DV_QP_INIT_ATTR_MASK_DC.into(),
             ..Default::default()
         };
-        own.dc_init_attr.dc_type = MLX5DV_DCTYPE_DCT;
+        adjust(&mut common, &mut own);
         Self(made(unsafe { mlx5dv_create_qp((*pd.0).context, &mut common, &mut own) }).unwrap())
     }
 
@@ -219,16 +248,16 @@ impl Qp {
 
     /// Takes the QP from reset through each state up to `last`.
     pub fn bring_to(self, last: ibv_qp_state, attributes: ibv_qp_attr) {
-        for qp_state in IBV_QPS_INIT..=last {
-            let mask = required_mask(unsafe { (*self.0).qp_type }, qp_state);
-            self.modify(
-                ibv_qp_attr {
-                    qp_state,
-                    ..attributes
-                },
-                mask,
-            )
-            .unwrap();
+        let qp_type = unsafe { (*self.0).qp_type };
+        let masks = (IBV_QPS_INIT..=last).map(|state| required_mask(qp_type, state));
+        self.bring_up(masks, attributes);
+    }
+
+    /// Takes the QP from reset through one state for each mask.
+    pub fn bring_up(self, masks: impl IntoIterator<Item = u32>, mut attributes: ibv_qp_attr) {
+        for (mask, state) in masks.into_iter().zip(IBV_QPS_INIT..) {
+            attributes.qp_state = state;
+            self.modify(attributes, mask | IBV_QP_STATE).unwrap();
         }
     }
 
