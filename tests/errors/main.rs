@@ -265,6 +265,5 @@ scenarios! {
     ud_receive_too_small(b: Datagram) {
         b.receive(b.sink(48));
         b.send_datagram(b.source(9), |_| ());
-    } => "ok | LocalLength Error",
-     rxe "ok |";
+    } => "ok |";
 }

@@ -68,11 +68,22 @@ impl ReceiveRing {
         })
     }
 
+    /// How many bytes the next receive of a private queue holds.
+    pub fn next_capacity(&self) -> Option<u64> {
+        let bytes = self.peek(self.consumed)?;
+        Some(wqe::capacity(&wqe::decode_receive(&bytes)))
+    }
+
     fn consume(&mut self, slot: u16) -> Option<Vec<u8>> {
+        let bytes = self.peek(slot)?;
+        self.consumed = self.consumed.wrapping_add(1);
+        Some(bytes)
+    }
+
+    fn peek(&self, slot: u16) -> Option<Vec<u8>> {
         if self.available() == 0 {
             return None;
         }
-        self.consumed = self.consumed.wrapping_add(1);
         let mut bytes = vec![0; self.stride];
         self.memory
             .read(usize::from(slot) % self.slots() * self.stride, &mut bytes);

@@ -256,6 +256,9 @@ impl Qp {
         request: &Request,
         payload: &[u8],
     ) -> Result<(), Verdict> {
+        if self.drops_for_length(request) {
+            return Err(Verdict::Dropped);
+        }
         let origin = (request.route.source, request.from);
         let mut reception = match self.arriving.get(&origin) {
             _ if request.offset == 0 => self.begin(shared, request)?,
@@ -284,7 +287,13 @@ impl Qp {
         }
         if let Err(syndrome) = landed {
             self.fail_reception(shared, &reception, syndrome);
-            if !matches!(self.transport, Transport::DcTarget { .. }) {
+            let goes_on = match self.transport {
+                Transport::DcTarget { .. } => true,
+                // Error class E: an SRQ cannot take the WQE back, so that alone fails.
+                Transport::Datagram => syndrome == Syndrome::LocalLength,
+                _ => false,
+            };
+            if !goes_on {
                 self.fail(shared);
             }
             return Err(match syndrome {
@@ -300,6 +309,15 @@ impl Qp {
             self.arriving.insert(origin, reception);
         }
         Ok(())
+    }
+
+    /// Error class D: a datagram that is too long for a private queue leaves the receive posted.
+    fn drops_for_length(&self, request: &Request) -> bool {
+        let (Transport::Datagram, Receives::Own(ring)) = (self.transport, &self.receives) else {
+            return false;
+        };
+        let needed = u64::from(datagram::GRH_SIZE) + u64::from(request.total);
+        ring.next_capacity().is_some_and(|room| room < needed)
     }
 
     /// Puts a send's payload in the posted buffer, or in the completion.

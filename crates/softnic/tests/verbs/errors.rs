@@ -166,6 +166,39 @@ fn a_send_longer_than_its_receive_is_a_length_error() {
 }
 
 #[test]
+fn a_datagram_longer_than_its_receive_does_not_stop_the_qp() {
+    for shares in [false, true] {
+        let host = Host::new(stepped());
+        let (srq, cq) = (Srq::new(host.pd, 4).unwrap(), host.cq(8, None).unwrap());
+        let qp = Qp::with(host.pd, cq, IBV_QPT_UD, |it| {
+            it.srq = if shares { srq.0 } else { std::ptr::null_mut() }
+        });
+        let end = End::of(&host, qp.unwrap(), cq);
+        end.connect(&host, end);
+        let handle = host.pd.address_handle(host.path()).unwrap();
+        let buffers = [100, 200].map(|offset| end.memory.at(offset, 40 + 8));
+        for (buffer, length) in buffers.into_iter().zip([9, 8]) {
+            match shares {
+                true => srq.receive(buffer),
+                false => end.qp.receive(buffer),
+            }
+            let request = Request::send(end.memory.at(0, length)).flags(0);
+            end.qp.post(request.datagram(handle, end.qp.number(), QKEY));
+        }
+        host.settle();
+        let seen: Vec<_> = cq.poll().iter().map(|it| (it.wr_id, it.status)).collect();
+        let [first, second] = buffers.map(|buffer| buffer.addr);
+        match shares {
+            true => assert_eq!(
+                seen,
+                [(first, IBV_WC_LOC_LEN_ERR), (second, IBV_WC_SUCCESS)]
+            ),
+            false => assert_eq!(seen, [(first, IBV_WC_SUCCESS)]),
+        }
+    }
+}
+
+#[test]
 fn a_bad_receive_segment_is_a_remote_operation_error() {
     for case in 0..5 {
         let (host, a, b) = pair(IBV_QPT_RC);
