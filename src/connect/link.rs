@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
-use super::wire::Format;
+use super::{Format, listen, resolve};
 use crate::transport::Connected;
 use crate::verbs::wait_readable;
 use crate::{Endpoint, Error, ErrorKind, QueuePair, Result};
@@ -17,10 +17,6 @@ const FRAME: Format = Format {
     tag: *b"m5s\x01",
 };
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
-
-fn unreachable(action: impl fmt::Display, cause: io::Error, advice: impl fmt::Display) -> Error {
-    Error::os(action, cause).explained(ErrorKind::PeerUnreachable, advice)
-}
 
 /// A point in time, or never.
 #[derive(Clone, Copy)]
@@ -53,13 +49,11 @@ pub struct SetupListener {
 impl SetupListener {
     /// Listens on `address`. With port 0 the system picks one.
     pub fn bind(address: impl ToSocketAddrs + fmt::Debug) -> Result<Self> {
-        let listen = || -> io::Result<Self> {
-            let listener = TcpListener::bind(&address)?;
-            listener.set_nonblocking(true)?;
-            let address = listener.local_addr()?;
-            Ok(Self { listener, address })
-        };
-        listen().map_err(|cause| Error::os(format_args!("listening on {address:?}"), cause))
+        let listener = listen(&address)?;
+        let address = (listener.set_nonblocking(true))
+            .and_then(|()| listener.local_addr())
+            .map_err(|cause| Error::os("setting the listener up", cause))?;
+        Ok(Self { listener, address })
     }
 
     /// Where it listens.
@@ -68,6 +62,8 @@ impl SetupListener {
     }
 
     /// Waits up to `timeout` for a peer. The link starts with the same time-out, up to a minute.
+    ///
+    /// If nobody comes, the error is [`PeerUnreachable`](ErrorKind::PeerUnreachable).
     pub fn accept(&self, timeout: Duration) -> Result<SetupLink> {
         let (deadline, address) = (Deadline::after(timeout), self.address);
         loop {
@@ -87,10 +83,20 @@ impl SetupListener {
     }
 }
 
+/// Readable while a peer waits to be accepted. Wait on it; do not accept from it.
+impl AsFd for SetupListener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.listener.as_fd()
+    }
+}
+
 /// A TCP connection to a peer, for swapping endpoints, regions and other small messages.
 ///
 /// It is neither encrypted nor authenticated, and a key that crosses it opens memory to whoever
 /// reads it. Use it on a network that you trust, as RDMA itself requires.
+///
+/// A call fails with [`PeerUnreachable`](ErrorKind::PeerUnreachable) if the peer hangs up or outlasts
+/// the time-out, and with [`PeerGarbled`](ErrorKind::PeerGarbled) if it speaks something else.
 #[derive(Debug)]
 pub struct SetupLink {
     stream: TcpStream,
@@ -106,16 +112,7 @@ impl SetupLink {
     /// tries at least once. The link starts with the same time-out, up to a minute.
     pub fn connect(address: impl ToSocketAddrs + fmt::Debug, timeout: Duration) -> Result<Self> {
         let deadline = Deadline::after(timeout);
-        let candidates: Vec<SocketAddr> = address
-            .to_socket_addrs()
-            .map_err(|cause| {
-                unreachable(
-                    format_args!("resolving {address:?}"),
-                    cause,
-                    "give HOST:PORT",
-                )
-            })?
-            .collect();
+        let candidates = resolve(&address)?;
         let mut last: io::Error = io::ErrorKind::TimedOut.into();
         for (attempt, peer) in candidates.iter().cycle().enumerate() {
             let left = deadline.left().unwrap_or_default();
@@ -133,11 +130,8 @@ impl SetupLink {
             thread::sleep(RETRY_PAUSE.min(left));
         }
         let advice = format_args!("check that the peer listens there (tried for {timeout:?})");
-        Err(unreachable(
-            format_args!("connecting to {address:?}"),
-            last,
-            advice,
-        ))
+        let error = Error::os(format_args!("connecting to {address:?}"), last);
+        Err(error.explained(ErrorKind::PeerUnreachable, advice))
     }
 
     fn new(stream: TcpStream, peer: SocketAddr, timeout: Duration) -> Result<Self> {
@@ -162,7 +156,7 @@ impl SetupLink {
         self.timeout = timeout;
     }
 
-    /// Sends one message.
+    /// Sends one message of up to [`MAX_MESSAGE`](Self::MAX_MESSAGE) bytes.
     pub fn send(&mut self, message: &[u8]) -> Result<()> {
         Error::check_range(
             "a set-up message's length",

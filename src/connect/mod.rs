@@ -2,7 +2,11 @@
 
 #[cfg(feature = "rdma-cm")]
 pub mod cm;
+mod format;
 mod link;
+mod tcp;
 mod wire;
 
+pub use format::Format;
 pub use link::{SetupLink, SetupListener};
+pub use tcp::{listen, resolve};

@@ -3,9 +3,10 @@
 use zerocopy::byteorder::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::Format;
 use crate::{
-    Address, DcKey, Endpoint, Error, ErrorKind, Gid, GidKind, Lid, Mtu, Psn, QKey, QpKind,
-    QpNumber, RemoteAddress, RemoteKey, RemoteRegion, Result,
+    Address, DcKey, Endpoint, Error, Gid, GidKind, Lid, Mtu, Psn, QKey, QpKind, QpNumber,
+    RemoteAddress, RemoteKey, RemoteRegion, Result,
 };
 
 /// A kind's code is its position, so both lists only ever grow at the end.
@@ -26,13 +27,6 @@ const GID_KINDS: [Option<GidKind>; 4] = [
     Some(GidKind::RoceV2),
 ];
 
-/// The first four bytes of every format: three letters that name it, and its version.
-#[derive(Clone, Copy)]
-pub(super) struct Format {
-    pub name: &'static str,
-    pub tag: [u8; 4],
-}
-
 const ENDPOINT: Format = Format {
     name: "an endpoint",
     tag: *b"m5e\x01",
@@ -41,41 +35,6 @@ const REGION: Format = Format {
     name: "a remote region",
     tag: *b"m5r\x01",
 };
-
-impl Format {
-    pub(super) fn garbled(self, why: impl std::fmt::Display) -> Error {
-        let message = format!(
-            "the peer's bytes are not {} of mlx5-direct: {why}",
-            self.name
-        );
-        Error::new(ErrorKind::PeerGarbled, message)
-    }
-
-    pub(super) fn check(self, bytes: &[u8]) -> Result<()> {
-        let [letters @ .., ours] = self.tag;
-        match bytes.strip_prefix(&letters).and_then(<[u8]>::first) {
-            Some(&theirs) if theirs == ours => Ok(()),
-            Some(theirs) => Err(self.garbled(format_args!(
-                "they have version {theirs}, and this library reads version {ours}"
-            ))),
-            None => {
-                let start = bytes[..bytes.len().min(8)].escape_ascii();
-                Err(self.garbled(format_args!("they begin \"{start}\"")))
-            }
-        }
-    }
-
-    fn read<T: FromBytes>(self, bytes: &[u8]) -> Result<T> {
-        self.check(bytes)?;
-        T::read_from_bytes(bytes).map_err(|_| {
-            self.garbled(format_args!(
-                "there are {}, not {}",
-                bytes.len(),
-                size_of::<T>()
-            ))
-        })
-    }
-}
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]

@@ -6,7 +6,7 @@ use std::time::Duration;
 use zerocopy::{Immutable, IntoBytes};
 
 use super::{Group, Row};
-use crate::message::{Access, MessageError, Rank, Transfer};
+use crate::message::{MessageError, Rank, RegionAccess, Transfer};
 use crate::{Region, RemoteAddress, RemoteWrite};
 
 impl<R: Row> Group<R> {
@@ -15,7 +15,7 @@ impl<R: Row> Group<R> {
         &self.region
     }
 
-    /// The size of a member's region.
+    /// The size of a member's region, or `None` if `rank` is no member.
     pub fn region_len(&self, rank: Rank) -> Option<usize> {
         self.members.get(&rank).map(|member| member.region.len())
     }
@@ -66,7 +66,7 @@ impl<R: Row> Group<R> {
         let checked = MessageError::check_range(&local, self.region_bytes);
         match checked.and_then(|()| self.place(rank, offset, local.len())) {
             Ok(remote) => {
-                let access = Access {
+                let access = RegionAccess {
                     is_write,
                     region: self.region.clone(),
                     local,

@@ -9,9 +9,10 @@ use std::time::Duration;
 
 use twox_hash::XxHash3_64;
 
-use super::door::{Door, listen};
+use super::door::Door;
 use super::table::Table;
 use super::{Group, Row};
+use crate::connect::listen;
 use crate::message::{MessengerBuilder, Pace, Rank};
 use crate::{Error, ErrorKind, Region, Result};
 

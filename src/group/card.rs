@@ -3,7 +3,8 @@
 use zerocopy::byteorder::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::message::{ChannelAddress, Rank, check_version};
+use crate::connect::Format;
+use crate::message::{ChannelAddress, Rank};
 use crate::{Error, ErrorKind, RemoteRegion, Result};
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -24,23 +25,22 @@ pub struct Card {
 }
 
 impl Card {
-    pub const TAG: [u8; 4] = *b"m5g\x01";
+    pub const FORMAT: Format = Format {
+        name: "a group's card",
+        tag: *b"m5g\x01",
+    };
     pub const BYTES: usize = size_of::<Self>();
 
     /// Checks as much as has come.
     pub fn check_start(bytes: &[u8]) -> Result<()> {
-        check_version("a group's card", Self::TAG, bytes)
+        match bytes.len() < Self::FORMAT.tag.len() {
+            true => Ok(()),
+            false => Self::FORMAT.check(bytes),
+        }
     }
 
     pub fn parse(bytes: &[u8]) -> Result<Self> {
-        Self::check_start(bytes)?;
-        Self::read_from_bytes(bytes).map_err(|_| {
-            garbled(format!(
-                "a group's card has {} bytes, and the peer's has {}",
-                Self::BYTES,
-                bytes.len()
-            ))
-        })
+        Self::FORMAT.read(bytes)
     }
 
     pub fn rank(&self) -> Rank {

@@ -28,7 +28,9 @@ pub struct Member<R> {
 /// One node's view of a group whose shared state table has rows of the type `R`. See the
 /// [module](super).
 ///
-/// The node is a member too, with a channel to itself.
+/// The node is a member too, with a channel to itself. Change its members through
+/// [`add_member`](Self::add_member) and [`remove_member`](Self::remove_member): a peer that is added
+/// to its messenger alone gets messages, and takes no part in barriers or the table.
 pub struct Group<R = ()> {
     /// Declared first, so that peers lose their access before the memory goes.
     pub(super) messenger: Messenger,
@@ -98,7 +100,7 @@ impl<R: Row> Group<R> {
         self.table.wipe(rank)?;
         let region = RemoteRegion::new(self.region.remote().start(), self.region_bytes);
         Ok(Card {
-            tag: Card::TAG,
+            tag: Card::FORMAT.tag,
             rank: self.rank.get().into(),
             group: self.name.into(),
             row_bytes: (size_of::<R>() as u32).into(),

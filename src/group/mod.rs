@@ -25,9 +25,12 @@
 mod access;
 mod barrier;
 mod builder;
+mod call;
 mod card;
 mod door;
 mod gather;
+mod handshake;
+mod job;
 mod launcher;
 mod members;
 mod table;

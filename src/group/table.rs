@@ -19,7 +19,7 @@ const SEAL_BYTES: usize = 16;
 const LONGEST_ROW: usize = 64 << 10;
 
 /// A row of the shared state table: a number, an array, or a struct that derives these traits of
-/// `zerocopy`. It has at most 64 KiB.
+/// `zerocopy` 0.8. It has at most 64 KiB.
 pub trait Row: FromBytes + IntoBytes + Immutable + Copy {}
 
 impl<R: FromBytes + IntoBytes + Immutable + Copy> Row for R {}
@@ -149,7 +149,7 @@ impl<R: Row> Group<R> {
     }
 
     /// A member's row, from local memory: zeros before its first push, and afterwards always a row
-    /// that it has pushed, never older than the last that was read.
+    /// that it has pushed, never older than the last that was read. `None` if `rank` is no member.
     pub fn row(&self, rank: Rank) -> Option<R> {
         let member = self.members.get(&rank)?;
         if rank == self.rank {

@@ -53,7 +53,7 @@ impl Buffer {
         self.0.select(0, 0);
     }
 
-    /// Sets its length. New bytes hold whatever was there before.
+    /// Sets its length, up to its capacity. New bytes hold whatever was there before.
     #[inline]
     pub fn set_len(&mut self, len: usize) -> Result<(), BufferError> {
         let capacity = self.capacity();
@@ -110,6 +110,13 @@ impl DerefMut for Buffer {
 impl AsRef<[u8]> for Buffer {
     #[inline]
     fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl AsMut<[u8]> for Buffer {
+    #[inline]
+    fn as_mut(&mut self) -> &mut [u8] {
         self
     }
 }

@@ -7,6 +7,8 @@ use super::slot::Slot;
 use crate::work::{Contents, Data, Sge};
 
 /// Buffers that one request gathers from or scatters to, in order. It never allocates.
+///
+/// A queue pair takes as many as its `max_gather` or `max_scatter`, which are 1 by default.
 #[derive(Default)]
 pub struct BufferList {
     pub(super) first: Option<Slot>,

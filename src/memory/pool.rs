@@ -23,6 +23,8 @@ pub struct BufferPool {
 
 impl BufferPool {
     /// `count` buffers of `capacity` bytes, below 2 GiB, each aligned to a cache line.
+    ///
+    /// They are pinned: past `ulimit -l` the error is [`MemoryLock`](ErrorKind::MemoryLock).
     pub fn new(
         domain: &impl AsRef<ProtectionDomain>,
         count: usize,
@@ -60,7 +62,7 @@ impl BufferPool {
         })
     }
 
-    /// An empty buffer.
+    /// An empty buffer, or [`BufferError::PoolEmpty`]. It never waits.
     #[inline]
     pub fn take(&self) -> Result<Buffer, BufferError> {
         self.slots.take().map(Buffer).ok_or(BufferError::PoolEmpty)

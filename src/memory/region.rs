@@ -70,7 +70,9 @@ fn access_on<E: Exposure>(domain: &ProtectionDomain) -> Access {
 }
 
 impl<E: Exposure> Region<E> {
-    /// A page-aligned region of `len` bytes.
+    /// A page-aligned region of `len` bytes, which is at least 1.
+    ///
+    /// It is pinned: past `ulimit -l` the error is [`MemoryLock`](crate::ErrorKind::MemoryLock).
     pub fn new(domain: &impl AsRef<ProtectionDomain>, len: usize) -> Result<Self> {
         Self::with_options(domain, len, MemoryOptions::new())
     }
@@ -97,7 +99,8 @@ impl<E: Exposure> Region<E> {
 
     /// Changes what peers may do, and keeps the contents. The remote key may change.
     ///
-    /// On failure the region comes back with the error.
+    /// It is refused while a [`Slice`] or [`Window`] of it is alive or under way. On failure the
+    /// region comes back with the error.
     pub fn reregister<New: Exposure>(mut self) -> Result<Region<New>, ReregisterError<E>> {
         let access = access_on::<New>(self.memory.registration.domain());
         match self.memory.reregister(access) {
@@ -157,6 +160,8 @@ impl DerefMut for Region<RemoteRead> {
 
 impl<E: PeerWritable> Region<E> {
     /// Copies the bytes at `offset` into `out`. No aligned word is torn; more than that may be.
+    ///
+    /// A range that does not lie inside the region is refused.
     pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<()> {
         let mut words = self.words_over(offset, out.len())?.iter();
         let mut next = || -> [u8; 8] {
@@ -174,7 +179,7 @@ impl<E: PeerWritable> Region<E> {
         Ok(())
     }
 
-    /// Copies `bytes` to `offset`.
+    /// Copies `bytes` to `offset`, if they fit there.
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         let mut words = self.words_over(offset, bytes.len())?.iter();
         fence(Ordering::Release);
@@ -199,7 +204,7 @@ impl<E: PeerWritable> Region<E> {
     }
 
     /// A range of it as the local side of a request: a source to send or write, or a place to
-    /// read or receive into.
+    /// read or receive into. It lies inside the region, and is shorter than 4 GiB.
     #[inline]
     pub fn slice(&self, range: Range<usize>) -> Result<Slice> {
         Slice::new(&self.memory.registration, range)

@@ -26,4 +26,16 @@ impl Slice {
             registration: registration.clone(),
         })
     }
+
+    /// Its size in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.sge.len() as usize
+    }
+
+    /// Whether it has no bytes.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.sge.is_empty()
+    }
 }

@@ -113,16 +113,18 @@ impl MessengerBuilder {
         /// The largest message that is copied in preference to registering its memory for one
         /// transfer. The default is 128 KiB.
         copy_limit(bytes: usize);
-        /// How many messages each peer may send ahead of this side's receives. The default is 256.
+        /// How many messages each peer may send ahead of this side's receives: up to 65,536, and
+        /// 256 by default.
         credits(messages: usize);
-        /// How many chunks of `copy` each peer may have in flight to this side. The default is 32.
+        /// How many chunks of `copy` each peer may have in flight to this side: up to 65,536, and
+        /// 32 by default.
         copy_window(chunks: usize);
         /// How many receive buffers all peers share. The direct path rounds it up to one below a
         /// power of two. The default is 511.
         receive_buffers(count: usize);
         /// How many send buffers all peers share; one peer gets up to a quarter. The default is 128.
         send_buffers(count: usize);
-        /// How many requests can always be under way to each peer. The default is 128.
+        /// How many requests can always be under way to each peer: up to 32,768, and 128 by default.
         send_depth(requests: usize);
         /// How many requests can always be under way to all peers together. The default is 2,048.
         completions(requests: usize);
@@ -142,7 +144,7 @@ impl MessengerBuilder {
         connect_options(options: ConnectOptions);
     }
 
-    /// Makes the messenger, for this thread.
+    /// Makes the messenger, for this thread. An option that is out of range is refused by name.
     pub fn build(self) -> Result<Messenger> {
         let settings = self.settings;
         let milliseconds = usize::try_from(settings.peer_timeout.as_millis());

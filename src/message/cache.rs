@@ -5,18 +5,13 @@
 
 #![allow(unsafe_code)]
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::fmt;
-use std::ops::{Deref, DerefMut};
-use std::rc::{Rc, Weak};
-
-use memmap2::MmapMut;
+use std::rc::Rc;
 
 use super::Messenger;
 use super::layout::Layout;
 use super::wire::Place;
-use crate::{Access, Error, LocalKey, ProtectionDomain, Registration, Result};
+use crate::{Access, LocalKey, ProtectionDomain, Registration};
 
 /// The same memory, registered for each rail.
 #[derive(Clone)]
@@ -178,7 +173,7 @@ impl Cache {
 
     /// # Safety
     /// As for [`Messenger::cache_memory`].
-    unsafe fn declare(&mut self, bytes: *mut [u8]) {
+    pub unsafe fn declare(&mut self, bytes: *mut [u8]) {
         self.invalidate(bytes.addr(), bytes.len());
         if !bytes.is_empty() {
             let pinned = None;
@@ -187,7 +182,7 @@ impl Cache {
         }
     }
 
-    fn invalidate(&mut self, start: usize, len: usize) {
+    pub fn invalidate(&mut self, start: usize, len: usize) {
         let end = start.saturating_add(len);
         while let Some((&first, range)) = self.declared.range(..end).next_back()
             && len > 0
@@ -199,57 +194,9 @@ impl Cache {
     }
 }
 
-/// Zeroed, page-aligned memory whose registration its [`Messenger`] keeps from one transfer to the
-/// next. That holds for a slice of it in a blocking call too.
-pub struct Block {
-    pages: MmapMut,
-    cache: Weak<RefCell<Cache>>,
-}
-
-impl Drop for Block {
-    fn drop(&mut self) {
-        if let Some(cache) = self.cache.upgrade() {
-            let start = self.as_ptr().addr();
-            cache.borrow_mut().invalidate(start, self.len());
-        }
-    }
-}
-
-impl Deref for Block {
-    type Target = [u8];
-
-    #[inline]
-    fn deref(&self) -> &[u8] {
-        &self.pages
-    }
-}
-
-impl DerefMut for Block {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.pages
-    }
-}
-
-impl fmt::Debug for Block {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Block({} bytes)", self.len())
-    }
-}
-
 impl Messenger {
-    /// A block of `len` bytes. It is registered when a transfer first needs that.
-    pub fn allocate(&self, len: usize) -> Result<Block> {
-        let mut pages = MmapMut::map_anon(len)
-            .map_err(|cause| Error::os(format_args!("mapping {len} bytes"), cause))?;
-        // SAFETY: the block invalidates the range before it unmaps it.
-        unsafe { self.hub.cache.borrow_mut().declare(&raw mut *pages) };
-        let cache = Rc::downgrade(&self.hub.cache);
-        Ok(Block { pages, cache })
-    }
-
     /// Lets the cache keep the registration of the caller's own `len` bytes at `start`, as it does
-    /// a [`Block`]'s. Peers that are sent any of them can read all of them.
+    /// a [`Block`](super::Block)'s. Peers that are sent any of them can read all of them.
     ///
     /// # Safety
     /// The memory is writable. It is not freed, unmapped or given other pages before it has been

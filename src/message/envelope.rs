@@ -64,7 +64,7 @@ impl fmt::Display for Protocol {
 }
 
 /// All about a message but its bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Envelope {
     /// The other end.

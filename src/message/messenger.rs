@@ -88,6 +88,8 @@ impl Messenger {
 
     /// Makes this end of a channel to the peer that is to be known here as `rank`, and gives the
     /// address to carry to that peer's [`connect`](Self::connect).
+    ///
+    /// `rank` is below [`Rank::LIMIT`], and not in use.
     pub fn add_peer(&mut self, rank: Rank) -> Result<Vec<u8>> {
         Error::check_range("the rank", rank.index(), 0, Rank::LIMIT - 1)?;
         if find(&mut self.peers, rank).is_some() {
@@ -156,6 +158,8 @@ impl Messenger {
     }
 
     /// Waits up to `timeout` for `transfer` to finish, and gives its buffer back.
+    ///
+    /// If it fails or the time runs out, the error holds the transfer.
     pub fn wait<B>(
         &mut self,
         transfer: Transfer<B>,

@@ -33,6 +33,7 @@
 
 mod arrivals;
 mod backlog;
+mod block;
 mod builder;
 mod cache;
 mod envelope;
@@ -50,14 +51,15 @@ mod sending;
 mod transfer;
 mod wire;
 
+pub use block::Block;
 pub use builder::MessengerBuilder;
-pub use cache::{Block, CacheUsage};
+pub use cache::CacheUsage;
 pub use envelope::{ANY, Envelope, Protocol, Rank};
 pub use error::{Loss, MessageError};
 pub use memory::{Pieces, Source, Target};
 pub use messenger::Messenger;
 pub use transfer::{Interrupted, Transfer};
 
-pub(crate) use one_sided::{Access, Mirror};
+pub(crate) use one_sided::{Mirror, RegionAccess};
 pub(crate) use pace::Pace;
-pub(crate) use wire::{ChannelAddress, Signal, check_version};
+pub(crate) use wire::{ChannelAddress, Signal};

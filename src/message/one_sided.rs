@@ -14,7 +14,7 @@ use super::{Envelope, MessageError, Messenger, Pace, Protocol, Rank, Transfer};
 use crate::{Region, RemoteAddress, RemoteWrite, Request};
 
 /// A read or write between a range of a region and the peer's memory.
-pub struct Access {
+pub struct RegionAccess {
     pub is_write: bool,
     pub region: Rc<Region<RemoteWrite>>,
     /// It lies inside the region.
@@ -24,7 +24,7 @@ pub struct Access {
 
 /// An access, or without one a flush. Errands are posted, and finish, in order.
 pub struct Errand {
-    access: Option<Access>,
+    access: Option<RegionAccess>,
     envelope: Envelope,
     pub ticket: Ticket,
 }
@@ -39,7 +39,7 @@ pub struct Mirror {
 }
 
 impl Peer {
-    fn start_errand(&mut self, access: Option<Access>, hub: &mut Hub) -> Transfer<()> {
+    fn start_errand(&mut self, access: Option<RegionAccess>, hub: &mut Hub) -> Transfer<()> {
         let (transfer, ticket) = Transfer::bare();
         let len = access.as_ref().map_or(0, |access| access.local.len());
         let protocol = match &access {
@@ -84,7 +84,7 @@ impl Peer {
         posted
     }
 
-    fn post_access(&mut self, access: &mut Access, hub: &mut Hub) -> bool {
+    fn post_access(&mut self, access: &mut RegionAccess, hub: &mut Hub) -> bool {
         let (start, len) = (
             access.local.start,
             access.local.len().min(self.largest_request),
@@ -161,7 +161,11 @@ impl Messenger {
     }
 
     /// Without an access, it finishes once all that has been posted to the peer has arrived.
-    pub(crate) fn start_errand(&mut self, rank: Rank, access: Option<Access>) -> Transfer<()> {
+    pub(crate) fn start_errand(
+        &mut self,
+        rank: Rank,
+        access: Option<RegionAccess>,
+    ) -> Transfer<()> {
         match self.open_peer(rank) {
             Ok((peer, hub)) => peer.start_errand(access, hub),
             Err(error) => Transfer::finished(Err(error), ()),

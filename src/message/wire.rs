@@ -7,7 +7,8 @@ use zerocopy::byteorder::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use super::Rank;
-use crate::{Endpoint, Error, ErrorKind, Result};
+use crate::connect::Format;
+use crate::{Endpoint, Result};
 
 pub const MOST_RAILS: usize = 4;
 /// The word, and then a message's tag or a chunk's transfer.
@@ -116,27 +117,6 @@ impl Control {
     }
 }
 
-/// Refuses `bytes` unless they begin with `tag`: three letters and a version.
-pub fn check_version(what: &str, tag: [u8; 4], bytes: &[u8]) -> Result<()> {
-    let [letters @ .., ours] = tag;
-    let why = match bytes.strip_prefix(&letters).and_then(<[u8]>::first) {
-        Some(&theirs) if theirs == ours => return Ok(()),
-        Some(theirs) => {
-            format!("they have version {theirs}, and this library reads version {ours}")
-        }
-        None => format!(
-            "they begin \"{}\"",
-            bytes[..bytes.len().min(8)].escape_ascii()
-        ),
-    };
-    Err(garbled(what, why))
-}
-
-fn garbled(what: &str, why: String) -> Error {
-    let message = format!("the peer's bytes are not {what} of mlx5-direct: {why}");
-    Error::new(ErrorKind::PeerGarbled, message)
-}
-
 /// One end of a channel, and the limits that it holds the other end to.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -153,22 +133,20 @@ pub struct ChannelAddress {
 }
 
 impl ChannelAddress {
-    const TAG: [u8; 4] = *b"m5c\x01";
-    const NAME: &str = "a channel address";
+    const FORMAT: Format = Format {
+        name: "a channel address",
+        tag: *b"m5c\x01",
+    };
 
     pub fn blank() -> Self {
         Self {
-            tag: Self::TAG,
+            tag: Self::FORMAT.tag,
             ..Self::new_zeroed()
         }
     }
 
     pub fn parse(bytes: &[u8]) -> Result<Self> {
-        check_version(Self::NAME, Self::TAG, bytes)?;
-        let address = Self::read_from_bytes(bytes).map_err(|_| {
-            let why = format!("there are {}, not {}", bytes.len(), size_of::<Self>());
-            garbled(Self::NAME, why)
-        })?;
+        let address: Self = Self::FORMAT.read(bytes)?;
         let fields = [
             ("rank", address.known_as, 0..=Rank::LIMIT - 1),
             ("eager limit", address.eager_limit, EAGER_LIMITS),
@@ -179,7 +157,7 @@ impl ChannelAddress {
         ];
         for (name, value, allowed) in fields {
             if !allowed.contains(&(value.get() as usize)) {
-                return Err(garbled(Self::NAME, format!("the {name} is {value}")));
+                return Err(Self::FORMAT.garbled(format_args!("the {name} is {value}")));
             }
         }
         Ok(address)

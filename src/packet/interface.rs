@@ -85,6 +85,8 @@ fn interface_of(device: &Device, port: PortNumber) -> Result<String> {
 impl Interface {
     /// Opens an interface by its name (`eth0`), by one of its IP addresses, or by its RDMA device
     /// (`mlx5_0`, or with a port `mlx5_0:2`). A VLAN or a bond stands for the port under it.
+    ///
+    /// If there is no such interface on an RDMA device, the error lists those that would do.
     pub fn open(name_or_address: &str) -> Result<Self> {
         let (wanted, devices) = (name_or_address.trim(), Device::list()?);
         if let Ok(address) = IpAddr::from_str(wanted) {

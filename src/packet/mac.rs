@@ -7,7 +7,7 @@ use std::str::FromStr;
 use crate::error::Error;
 
 /// An Ethernet address. It parses from and prints as `02:00:5e:10:00:01`.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct MacAddress([u8; 6]);
 
 impl MacAddress {

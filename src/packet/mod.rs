@@ -28,6 +28,7 @@
 //! # }
 //! ```
 
+mod flow;
 mod frame;
 mod interface;
 mod mac;
@@ -36,10 +37,11 @@ mod receiver;
 mod rule;
 mod udp;
 
+pub use flow::{Flow, Subscription};
 pub use frame::{Frame, UdpDatagram};
 pub use interface::Interface;
 pub use mac::MacAddress;
 pub use next_hop::next_hop_mac;
-pub use receiver::{Flow, Receiver, ReceiverBuilder, Subscription};
+pub use receiver::{Receiver, ReceiverBuilder};
 pub use rule::{Masked, Rule};
 pub use udp::UdpRoute;

@@ -1,15 +1,12 @@
-//! Receiving frames: the queue, its flows and its subscriptions.
+//! The queue of received frames, and its options.
 
-use std::net::{IpAddr, SocketAddr};
+use std::fmt;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::time::Duration;
-use std::{fmt, io};
 
-use socket2::{Domain, InterfaceIndexOrAddress, Socket, Type};
-
-use super::{Frame, Interface, Rule};
-use crate::queue::{FrameQueue, FrameRing, FrameSpec};
-use crate::{Error, Result, Worker, verbs};
+use super::{Frame, Interface};
+use crate::queue::{FrameRing, FrameSpec};
+use crate::{Error, Result, Worker};
 
 /// Leaves room under the usual `ulimit -l` of 8 MiB.
 const DEFAULT_BYTES: usize = 4 << 20;
@@ -39,13 +36,14 @@ impl<'a> ReceiverBuilder<'a> {
 
     /// How many frames can wait, rounded up to a power of two from 4 on. Up to 31 of those buffers,
     /// or a quarter, may be waiting to be reposted. The default is as many as fit in 4 MiB, and at
-    /// most 2,048.
+    /// most 2,048; the limit is 32,768.
     pub fn depth(mut self, frames: usize) -> Self {
         self.depth = Some(frames);
         self
     }
 
-    /// The longest frame, in bytes. The default is the MTU, with a header and two VLAN tags.
+    /// The longest frame, from 64 to 65,535 bytes. The default is the MTU, with a header and two
+    /// VLAN tags.
     pub fn max_frame(mut self, bytes: usize) -> Self {
         self.max_frame = bytes;
         self
@@ -58,6 +56,8 @@ impl<'a> ReceiverBuilder<'a> {
     }
 
     /// Makes the receiver. It gets no frame until it has a flow or a subscription.
+    ///
+    /// Without `CAP_NET_RAW` the error is [`Permission`](crate::ErrorKind::Permission).
     pub fn build(self) -> Result<Receiver> {
         let (receiver, ()) = self.build_with(|_| Ok::<_, Error>(()))?;
         Ok(receiver)
@@ -110,8 +110,8 @@ impl<'a> ReceiverBuilder<'a> {
 /// [`Interface::receiver`] makes it. It owns its buffers, lends each frame without a copy, and
 /// reposts them in batches.
 pub struct Receiver {
-    ring: FrameRing,
-    interface: Interface,
+    pub(super) ring: FrameRing,
+    pub(super) interface: Interface,
     dropped_before: Result<u64>,
 }
 
@@ -121,38 +121,6 @@ impl Receiver {
     #[inline(always)]
     pub fn poll(&mut self) -> Result<Option<Frame<'_>>> {
         Ok(self.ring.next()?.map(Frame::new))
-    }
-
-    /// Steers the frames that match `rule` here, until the flow is dropped.
-    pub fn attach(&self, rule: &Rule) -> Result<Flow> {
-        let flow = verbs::Flow::new(&self.ring.queue, self.interface.port(), &rule.spec()?)?;
-        Ok(Flow { _flow: flow })
-    }
-
-    /// Brings the UDP datagrams for a group and port here, tagged or not, and has the kernel join
-    /// the group so that the switch sends them. For a unicast address there is nothing to join.
-    pub fn subscribe(&self, group: SocketAddr) -> Result<Subscription> {
-        if group.port() == 0 || group.ip().is_unspecified() {
-            return Err(Error::invalid(format!(
-                "a subscription needs an address and a port, not {group}"
-            )));
-        }
-        let flow = self.attach(&Rule::udp_to(group))?;
-        let membership = group
-            .ip()
-            .is_multicast()
-            .then(|| join(group, self.interface.index()));
-        let membership = membership.transpose().map_err(|cause| {
-            Error::os(
-                format_args!("joining {} on {}", group.ip(), self.interface.name()),
-                cause,
-            )
-        })?;
-        Ok(Subscription {
-            group,
-            _flow: flow,
-            _membership: membership,
-        })
     }
 
     /// How many frames can wait.
@@ -189,18 +157,6 @@ impl Receiver {
     }
 }
 
-/// The socket is bound to no port, so it receives nothing; it only holds the membership.
-fn join(group: SocketAddr, interface: u32) -> io::Result<Socket> {
-    let socket = Socket::new(Domain::for_address(group), Type::DGRAM, None)?;
-    match group.ip() {
-        IpAddr::V4(ip) => {
-            socket.join_multicast_v4_n(&ip, &InterfaceIndexOrAddress::Index(interface))?
-        }
-        IpAddr::V6(ip) => socket.join_multicast_v6(&ip, interface)?,
-    }
-    Ok(socket)
-}
-
 /// The descriptor that [`arm`](Receiver::arm) speaks of. Wait on it; do not read it.
 impl AsFd for Receiver {
     fn as_fd(&self) -> BorrowedFd<'_> {
@@ -220,33 +176,5 @@ impl fmt::Debug for Receiver {
             .field("interface", &self.interface)
             .field("depth", &self.depth())
             .finish()
-    }
-}
-
-/// An attached [`Rule`]. Dropping it detaches the rule.
-#[must_use = "the rule is detached when this is dropped"]
-pub struct Flow {
-    _flow: verbs::Flow<FrameQueue>,
-}
-
-impl fmt::Debug for Flow {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Flow").finish_non_exhaustive()
-    }
-}
-
-/// A flow for a UDP group and port, with the kernel's membership of the group. Dropping it ends both.
-#[derive(Debug)]
-#[must_use = "the subscription ends when this is dropped"]
-pub struct Subscription {
-    group: SocketAddr,
-    _membership: Option<Socket>,
-    _flow: Flow,
-}
-
-impl Subscription {
-    /// The group and port.
-    pub fn group(&self) -> SocketAddr {
-        self.group
     }
 }

@@ -102,7 +102,9 @@ fn an_absent_peer_is_named() -> Outcome {
         let phrases = [&address.to_string(), "refused", "listens there"];
         assert_error(SetupLink::connect(address, timeout), kind, &phrases);
     }
-    assert_error(SetupLink::connect("127.0.0.1", SHORT), kind, &["HOST:PORT"]);
+    let (invalid, advice) = (ErrorKind::InvalidInput, &["HOST:PORT"]);
+    assert_error(SetupLink::connect("127.0.0.1", SHORT), invalid, advice);
+    assert_error(SetupListener::bind("127.0.0.1"), invalid, advice);
     let listener = listener();
     let address = listener.address().to_string();
     assert_error(

@@ -102,7 +102,7 @@ fn a_node_that_does_not_fit_is_told_why(lab: &Lab) -> Outcome {
     assert_error(
         host.connect_member(b"m5g\x01short"),
         ErrorKind::PeerGarbled,
-        &["has 9"],
+        &["there are 9"],
     );
     Ok(())
 }

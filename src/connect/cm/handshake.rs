@@ -1,6 +1,6 @@
 //! What the two ends of a handshake do alike.
 
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
@@ -8,19 +8,6 @@ use super::ConnectError;
 use super::failure::gave_up;
 use super::id::{Event, Id};
 use crate::{Error, ErrorKind, PortNumber, QpAttributes, QpState, QueuePair, Result, sys};
-
-pub fn socket_addresses(address: &(impl ToSocketAddrs + fmt::Debug)) -> Result<Vec<SocketAddr>> {
-    let found = address.to_socket_addrs().map(Vec::from_iter);
-    found
-        .and_then(|found| match found.is_empty() {
-            true => Err(io::Error::other("it has no address")),
-            false => Ok(found),
-        })
-        .map_err(|cause| {
-            Error::os(format_args!("resolving {address:?}"), cause)
-                .explained(ErrorKind::InvalidInput, "give HOST:PORT")
-        })
-}
 
 /// A time-out that several steps share.
 #[derive(Clone, Copy)]

@@ -6,9 +6,10 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use super::failure::gave_up;
-use super::handshake::{Link, Patience, socket_addresses};
+use super::handshake::{Link, Patience};
 use super::id::{Id, Offer};
 use super::{Connection, MAX_ACCEPT_DATA, MAX_REJECT_DATA};
+use crate::connect::resolve;
 use crate::{Error, ErrorKind, PortNumber, QueuePair, Result, sys};
 
 /// Waits for peers at an IP address and port. The ports are rdma_cm's own, apart from TCP's.
@@ -24,7 +25,7 @@ impl Listener {
     /// With port 0 the system picks one.
     pub fn bind(address: impl ToSocketAddrs + fmt::Debug) -> Result<Self> {
         let mut last = io::Error::from(io::ErrorKind::AddrNotAvailable);
-        for candidate in socket_addresses(&address)? {
+        for candidate in resolve(&address)? {
             let mut id = Id::new()?;
             match id.listen(candidate) {
                 Ok(()) => {

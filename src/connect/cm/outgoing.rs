@@ -5,9 +5,10 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
 use super::failure::unresolved;
-use super::handshake::{Link, Patience, socket_addresses};
+use super::handshake::{Link, Patience};
 use super::id::{Id, Offer};
 use super::{ConnectError, Connection, MAX_CONNECT_DATA};
+use crate::connect::resolve;
 use crate::{Error, ErrorKind, PortNumber, QueuePair, Result, sys};
 
 /// A peer's address, and the local device that reaches it. Nothing has been asked of the peer yet.
@@ -20,7 +21,7 @@ impl Outgoing {
     /// Finds the device that reaches `address`. Of a name's several addresses it takes the first
     /// that some device reaches; they share `timeout`.
     pub fn resolve(address: impl ToSocketAddrs + fmt::Debug, timeout: Duration) -> Result<Self> {
-        let candidates = socket_addresses(&address)?;
+        let candidates = resolve(&address)?;
         let share = timeout / candidates.len() as u32;
         let mut outcome = Self::resolve_one(candidates[0], share);
         for &peer in &candidates[1..] {
