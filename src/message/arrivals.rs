@@ -76,9 +76,9 @@ impl Peer {
             code::OFFER_PUT => self.on_offer(Protocol::Put, number, &terms, hub),
             code::OFFER_COPY => self.on_offer(Protocol::Copy, number, &terms, hub),
             code::ACCEPT_PUT | code::ACCEPT_COPY | code::GET_DONE | code::DISCARD => {
-                self.on_answer(code, number, &terms)
+                self.on_answer(code, number, &terms, hub)
             }
-            code::PUT_DONE => self.on_put_done(number),
+            code::PUT_DONE => self.on_put_done(number, hub),
             code::WITHDRAW => self.on_withdrawal(number, hub),
             code::CREDIT => self.on_credit(number, terms.len.get(), hub),
             code::SIGNAL => {

@@ -15,11 +15,18 @@ use crate::{Access, LocalKey, ProtectionDomain, Registration};
 
 /// The same memory, registered for each rail.
 #[derive(Clone)]
-pub struct Pinned(Rc<[Rc<Registration>]>);
+pub struct Pinned(Rc<Vec<Rc<Registration>>>);
 
 impl Pinned {
     pub fn key(&self, rail: usize) -> LocalKey {
         self.0[rail].local_key()
+    }
+
+    /// As dropping it. False if that should have ended its keys, and the device refused.
+    #[must_use]
+    pub fn revoke(self) -> bool {
+        let rails = Rc::into_inner(self.0).into_iter().flatten();
+        (rails.filter_map(Rc::into_inner)).all(Registration::deregister)
     }
 
     /// What a peer needs to reach the first `len` bytes of `layout`, which is contiguous.
@@ -95,7 +102,7 @@ impl Cache {
     pub fn pin(&mut self, layout: &Layout, len: usize, access: Access) -> Option<Pinned> {
         let span = layout.span(len);
         if span.is_empty() {
-            return Some(Pinned(Rc::new([])));
+            return Some(Pinned(Rc::default()));
         }
         let start = self.range_around(span);
         let kept = start.filter(|_| KEPT_ACCESS.contains(access));

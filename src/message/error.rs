@@ -19,6 +19,9 @@ pub enum Loss {
     /// A blocking call had to take its memory back in the middle of a transfer.
     #[error("a transfer stood still for too long while a blocking call lent it memory")]
     Stalled,
+    /// The device refused to deregister a transfer's memory, so the peer had to be cut off from it.
+    #[error("the device refused to take back a key that the peer held")]
+    KeyNotRevoked,
     /// This side removed the peer, or dropped the messenger.
     #[error("this side closed it")]
     Closed,

@@ -111,6 +111,8 @@ pub struct Peer {
     pub controls: VecDeque<Control>,
     pub backlog: VecDeque<Queued>,
     pub jobs: BTreeMap<JobKey, Job>,
+    /// Jobs that have ended, but to whose memory the peer still has a key.
+    pub exposed: Vec<Job>,
     /// The jobs that have bytes left to post.
     pub moving: VecDeque<JobKey>,
     pub errands: VecDeque<Errand>,
@@ -245,7 +247,7 @@ impl Peer {
         let lost = Err(MessageError::Lost { peer, cause });
         hub.unmatched -= self.receives.len();
         let jobs = std::mem::take(&mut self.jobs).into_values();
-        jobs.for_each(|job| job.finish(lost));
+        (jobs.chain(self.exposed.drain(..))).for_each(|job| job.finish(lost));
         (self.backlog.drain(..).map(|queued| queued.loan.ticket))
             .chain(self.receives.drain(..).map(|posted| posted.loan.ticket))
             .chain(self.errands.drain(..).map(|errand| errand.ticket))

@@ -12,7 +12,7 @@ use super::messenger::Hub;
 use super::peer::{Peer, Purpose};
 use super::transfer::{Loan, Outcome};
 use super::wire::{Control, Place, Terms, code};
-use super::{Envelope, MessageError, Protocol};
+use super::{Envelope, Loss, MessageError, Protocol};
 use crate::{Access, Address, RemoteAddress, RemoteKey, Request, Sge};
 
 /// Longer requests would keep the frames behind them, and the other peers, waiting.
@@ -161,7 +161,13 @@ impl Peer {
     }
 
     /// Acts on the receiver's answer to an offer.
-    pub fn on_answer(&mut self, answer: u8, number: u64, terms: &Terms) -> Result<(), Breach> {
+    pub fn on_answer(
+        &mut self,
+        answer: u8,
+        number: u64,
+        terms: &Terms,
+        hub: &mut Hub,
+    ) -> Result<(), Breach> {
         if number >= self.offers_sent {
             return Err("an answer to no offer");
         }
@@ -176,9 +182,9 @@ impl Peer {
         match (answer, job.envelope.protocol) {
             (code::ACCEPT_COPY, _) => job.fall_back_to_copy(),
             (code::ACCEPT_PUT, Protocol::Put) => job.place = checked(terms.place, job.left())?,
-            (code::GET_DONE, Protocol::Get) => return self.conclude(key, None),
+            (code::GET_DONE, Protocol::Get) => return self.conclude(key, None, hub),
             (code::DISCARD, _) => {
-                return self.conclude(key, Some(MessageError::Discarded(self.rank)));
+                return self.conclude(key, Some(MessageError::Discarded(self.rank)), hub);
             }
             _ => return Err("an answer that does not fit its offer"),
         }
@@ -186,10 +192,22 @@ impl Peer {
         Ok(())
     }
 
-    fn conclude(&mut self, key: JobKey, error: Option<MessageError>) -> Result<(), Breach> {
-        let job = self.jobs.remove(&key).ok_or("the end of no transfer")?;
-        let outcome = error.map_or(Ok(job.envelope), Err);
-        job.finish(outcome);
+    /// Ends a job on the peer's word. If the peer's key cannot be taken back, the memory is
+    /// held until the channel has been destroyed.
+    fn conclude(
+        &mut self,
+        key: JobKey,
+        error: Option<MessageError>,
+        hub: &mut Hub,
+    ) -> Result<(), Breach> {
+        let mut job = self.jobs.remove(&key).ok_or("the end of no transfer")?;
+        if job.pinned.take().is_none_or(Pinned::revoke) {
+            let outcome = error.map_or(Ok(job.envelope), Err);
+            job.finish(outcome);
+        } else {
+            self.fail(Loss::KeyNotRevoked, hub);
+            self.exposed.push(job);
+        }
         Ok(())
     }
 
@@ -199,9 +217,11 @@ impl Peer {
         Some((key, self.jobs.get_mut(&key)?))
     }
 
-    pub fn on_put_done(&mut self, number: u64) -> Result<(), Breach> {
+    pub fn on_put_done(&mut self, number: u64, hub: &mut Hub) -> Result<(), Breach> {
         match self.receiving(number) {
-            Some((key, job)) if job.envelope.protocol == Protocol::Put => self.conclude(key, None),
+            Some((key, job)) if job.envelope.protocol == Protocol::Put => {
+                self.conclude(key, None, hub)
+            }
             _ => Err("the end of a put that was not accepted"),
         }
     }
@@ -216,7 +236,7 @@ impl Peer {
         let was_offered = number < self.offers_seen;
         match self.receiving(number) {
             Some((key, job)) if job.envelope.protocol != Protocol::Get => {
-                self.conclude(key, Some(withdrawn))
+                self.conclude(key, Some(withdrawn), hub)
             }
             // It has been discarded.
             None if was_offered => Ok(()),
@@ -224,7 +244,7 @@ impl Peer {
         }
     }
 
-    pub fn on_chunk(&mut self, number: u64, bytes: &[u8], hub: &Hub) -> Result<(), Breach> {
+    pub fn on_chunk(&mut self, number: u64, bytes: &[u8], hub: &mut Hub) -> Result<(), Breach> {
         let (key, job) = (self.receiving(number))
             .filter(|(_, job)| job.envelope.protocol == Protocol::Copy)
             .ok_or("a chunk of no transfer")?;
@@ -233,7 +253,7 @@ impl Peer {
         }
         job.loan.layout.scatter(bytes);
         if job.left() == 0 {
-            self.conclude(key, None)?;
+            self.conclude(key, None, hub)?;
         }
         self.owed_chunks += 1;
         self.credit_due |= self.owed_chunks >= hub.settings.copy_window.div_ceil(2) as u64;

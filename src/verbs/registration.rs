@@ -220,6 +220,12 @@ impl Registration {
         })
     }
 
+    /// As dropping it. False means that the device refused, and its keys may still work.
+    #[must_use]
+    pub(crate) fn deregister(self) -> bool {
+        self.handle.destroy()
+    }
+
     /// The access that it was registered with.
     pub fn access(&self) -> Access {
         self.access

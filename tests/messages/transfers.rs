@@ -139,6 +139,8 @@ mod soft {
         either_side_falls_back_to_copy on stepped(),
         rails_share_a_large_message on stepped(),
         a_forgotten_messenger_keeps_its_buffers on stepped(),
+        a_put_keeps_its_source_when_the_cache_lets_go on stepped(),
+        a_key_that_cannot_be_revoked_closes_the_channel on stepped(),
     );
 
     fn transfers_are_cut_at_the_largest_message(lab: &Lab) -> Outcome {
@@ -195,6 +197,42 @@ mod soft {
         );
         assert_eq!(uneven.assert_carries(100_000), Protocol::Get);
         assert!(second.take_violations().is_empty());
+        Ok(())
+    }
+
+    fn a_put_keeps_its_source_when_the_cache_lets_go(lab: &Lab) -> Outcome {
+        let mut net = Net::new(lab, 2);
+        let mut block = net[A].allocate(10_000)?;
+        block.copy_from_slice(&pattern(1, 10_000));
+        let start = block.as_ptr();
+        net[A].set_protocol(Some(Protocol::Put));
+        let sending = net[A].start_send(B, 0, block);
+        let receiving = net[B].start_receive(A, vec![0u8; 10_000]);
+        // B accepts and A posts its write, which the device has yet to see.
+        for node in [B, A] {
+            lab.settle();
+            assert!(net[node].progress());
+        }
+        assert_eq!(net[A].cache_usage().entries, 1);
+        net[A].invalidate_memory(start, 1);
+        assert_eq!((net[A].cache_usage().entries, sending.outcome()), (0, None));
+        assert_eq!(net.finish(receiving).1, pattern(1, 10_000));
+        assert_eq!(net.finish(sending).0?.protocol, Protocol::Put);
+        Ok(())
+    }
+
+    fn a_key_that_cannot_be_revoked_closes_the_channel(lab: &Lab) -> Outcome {
+        let mut net = Net::new(lab, 2);
+        net[A].set_protocol(Some(Protocol::Put));
+        let sending = net[A].start_send(B, 0, pattern(1, 10_000));
+        let receiving = net[B].start_receive(A, vec![0u8; 10_000]);
+        net.finish(sending).0?;
+        lab.nic().fail_next_destroy();
+        let (peer, cause) = (A, Loss::KeyNotRevoked);
+        let lost = MessageError::Lost { peer, cause };
+        assert_eq!(net.finish(receiving).0, Err(lost));
+        assert_eq!(net[B].check_peer(A), Err(lost));
+        lab.expect_leak();
         Ok(())
     }
 
