@@ -2,6 +2,8 @@
 
 use std::process::Command;
 
+use rustix::thread::{CapabilitySet, capabilities};
+
 use crate::support::*;
 
 const INSIDE: &str = "MLX5_DIRECT_TEST_IN_NAMESPACE";
@@ -26,8 +28,13 @@ ip route add 10.8.1.0/24 via 10.9.0.7
 fn the_next_hop_is_the_host_or_its_gateway() {
     if std::env::var_os(INSIDE).is_none() {
         let mut inside = Command::new("unshare");
+        // A chroot gives no user namespace, and its root needs none.
+        let needed = CapabilitySet::SYS_ADMIN | CapabilitySet::NET_ADMIN;
+        if !capabilities(None).unwrap().effective.contains(needed) {
+            inside.arg("--map-root-user");
+        }
         inside
-            .args(["--map-root-user", "--net", "sh", "-ec", NETWORK, "sh"])
+            .args(["--net", "sh", "-ec", NETWORK, "sh"])
             .env(INSIDE, "1");
         inside.env("PATH", std::env::var("PATH").unwrap() + ":/usr/sbin:/sbin");
         inside
