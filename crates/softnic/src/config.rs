@@ -1,8 +1,8 @@
-//! What a device looks like: from a builder, or from the environment.
+//! What a device and its ports look like.
 
-use std::{collections::BTreeMap, env, net::Ipv6Addr, path::PathBuf};
+use std::{collections::BTreeMap, net::Ipv6Addr, path::PathBuf};
 
-use crate::{Error, Faults, ids::Lid, lease};
+use crate::{Error, Faults, ids::Lid};
 
 pub(crate) const MAX_PORTS: usize = 8;
 pub(crate) const FIRST_MULTICAST_LID: u16 = 0xc000;
@@ -95,7 +95,7 @@ impl PortConfig {
         self
     }
 
-    fn fault(&self) -> Option<String> {
+    fn flaw(&self) -> Option<String> {
         let on_infiniband = self.link == Link::InfiniBand;
         let misfit = |kind: GidKind| (kind == GidKind::InfiniBand) != on_infiniband;
         if !self.mtu.is_power_of_two() || !(256..=4096).contains(&self.mtu) {
@@ -144,28 +144,6 @@ pub(crate) struct DeviceConfig {
 }
 
 impl DeviceConfig {
-    pub fn from_environment() -> Result<Self, Error> {
-        let link = variable("MLX5_SOFTNIC_LINK", "ib or roce", |value| match value {
-            "ib" | "infiniband" => Some(Link::InfiniBand),
-            "roce" | "ethernet" | "eth" => Some(Link::Roce),
-            _ => None,
-        })?;
-        let fabric = match path_variable("MLX5_SOFTNIC_FABRIC") {
-            Some(path) => path,
-            None => lease::user_directory()?.join("fabric"),
-        };
-        Ok(Self {
-            ports: vec![PortConfig::new(link.unwrap_or(Link::InfiniBand))],
-            stepped: switch("MLX5_SOFTNIC_STEPPED")?.unwrap_or(false),
-            fabric: Some(fabric),
-            faults: Faults::from_environment()?,
-            prints_reports: true,
-            requires_net_raw: switch("MLX5_SOFTNIC_REQUIRE_NET_RAW")?.unwrap_or(false),
-            replay: path_variable("MLX5_SOFTNIC_REPLAY"),
-            ..Self::default()
-        })
-    }
-
     pub fn check(&self) -> Result<(), Error> {
         if self.ports.len() > MAX_PORTS {
             return Err(Error::Config(format!(
@@ -173,50 +151,10 @@ impl DeviceConfig {
             )));
         }
         for (port, number) in self.ports.iter().zip(1..) {
-            if let Some(fault) = port.fault() {
-                return Err(Error::Config(format!("port {number}: {fault}")));
+            if let Some(flaw) = port.flaw() {
+                return Err(Error::Config(format!("port {number}: {flaw}")));
             }
         }
         Ok(())
     }
-}
-
-/// How many devices the environment asks for.
-pub(crate) fn device_count() -> Result<u32, Error> {
-    let parse = |value: &str| value.parse().ok().filter(|count| (1..=16).contains(count));
-    Ok(variable("MLX5_SOFTNIC_DEVICES", "a number from 1 to 16", parse)?.unwrap_or(1))
-}
-
-fn path_variable(name: &str) -> Option<PathBuf> {
-    env::var_os(name)
-        .filter(|path| !path.is_empty())
-        .map(PathBuf::from)
-}
-
-/// Reads a variable, ignoring case and surrounding space. An empty one counts as unset.
-pub(crate) fn variable<T>(
-    name: &'static str,
-    expected: &'static str,
-    parse: impl FnOnce(&str) -> Option<T>,
-) -> Result<Option<T>, Error> {
-    let value = env::var_os(name)
-        .unwrap_or_default()
-        .to_string_lossy()
-        .into_owned();
-    match value.trim().to_lowercase().as_str() {
-        "" => Ok(None),
-        word => parse(word).map(Some).ok_or(Error::Variable {
-            name,
-            value,
-            expected,
-        }),
-    }
-}
-
-pub(crate) fn switch(name: &'static str) -> Result<Option<bool>, Error> {
-    variable(name, "on or off (or 1 or 0)", |value| match value {
-        "1" | "on" | "yes" | "true" => Some(true),
-        "0" | "off" | "no" | "false" => Some(false),
-        _ => None,
-    })
 }

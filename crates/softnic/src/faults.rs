@@ -5,8 +5,6 @@ use std::time::Duration;
 use fastrand::Rng;
 use rustix::process::{Signal, getpid, kill_process};
 
-use crate::{Error, config};
-
 const LONGEST_DELAY_MICROSECONDS: u64 = 200;
 
 /// Faults for [`SoftDevice::set_faults`](crate::SoftDevice::set_faults) to inject.
@@ -21,9 +19,9 @@ pub struct Faults {
     loss: f64,
     scrambled_writes: f64,
     failed_creation: f64,
-    failed_creation_at: Option<u64>,
-    port_down_at: Option<u64>,
-    killed_at: Option<u64>,
+    failed_creation_after: Option<u64>,
+    port_down_after: Option<u64>,
+    killed_after: Option<u64>,
 }
 
 impl Faults {
@@ -64,13 +62,13 @@ impl Faults {
 
     /// Lets `count` such commands succeed, and fails the next one only.
     pub fn failed_creation_after(mut self, count: u64) -> Self {
-        self.failed_creation_at = Some(count);
+        self.failed_creation_after = Some(count);
         self
     }
 
     /// Lets the device send `packets`, and then takes down the port of the next one.
     pub fn port_down_after(mut self, packets: u64) -> Self {
-        self.port_down_at = Some(packets);
+        self.port_down_after = Some(packets);
         self
     }
 
@@ -79,19 +77,12 @@ impl Faults {
     /// It is for the peer of the program under test. Packets that have not left the process by
     /// then are lost with it.
     pub fn killed_after(mut self, packets: u64) -> Self {
-        self.killed_at = Some(packets);
+        self.killed_after = Some(packets);
         self
     }
 
-    pub(crate) fn from_environment() -> Result<Self, Error> {
-        let expected = "a list such as seed=7,delay=0.1,loss=0.01,scrambled_writes=0.1,\
-                        failed_creation=0.01,failed_creation_after=3,port_down_after=1000,\
-                        killed_after=5000";
-        config::variable("MLX5_SOFTNIC_FAULTS", expected, Self::parse)
-            .map(Option::unwrap_or_default)
-    }
-
-    fn parse(list: &str) -> Option<Self> {
+    /// Reads a list of `name=value`, in which each name is that of a method.
+    pub(crate) fn parse(list: &str) -> Option<Self> {
         let mut items = list.split(',').filter(|item| !item.trim().is_empty());
         items.try_fold(Self::default(), |faults, item| {
             let (name, value) = item.split_once('=')?;
@@ -150,16 +141,17 @@ impl Injector {
     }
 
     pub fn fails_creation(&mut self) -> bool {
-        count_down(&mut self.faults.failed_creation_at) | self.strikes(self.faults.failed_creation)
+        count_down(&mut self.faults.failed_creation_after)
+            | self.strikes(self.faults.failed_creation)
     }
 
     /// Counts a packet that is about to be sent, and returns whether its port goes down first.
     pub fn count_packet(&mut self) -> bool {
-        if count_down(&mut self.faults.killed_at) {
+        if count_down(&mut self.faults.killed_after) {
             // A process may always signal itself.
             let _ = kill_process(getpid(), Signal::KILL);
         }
-        count_down(&mut self.faults.port_down_at)
+        count_down(&mut self.faults.port_down_after)
     }
 
     fn strikes(&mut self, probability: f64) -> bool {

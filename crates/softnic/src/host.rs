@@ -14,8 +14,9 @@ use rustix::io::Errno;
 
 use crate::{
     Error,
-    config::{self, DeviceConfig},
+    config::DeviceConfig,
     device::{self, Device, Pause},
+    environment,
     hooks::{self, process},
     ids::Inode,
     kernel::Call,
@@ -50,7 +51,7 @@ impl Host {
         if self.sysfs.is_some() {
             return Ok(());
         }
-        memlock::enforce(config::switch("MLX5_SOFTNIC_MEMLOCK")?.unwrap_or(true));
+        memlock::enforce(environment::counts_memlock()?);
         let sysfs = Sysfs::create()?;
         let root = CString::new(sysfs.root().as_os_str().as_bytes()).expect("paths hold no NUL");
         let root = &*Box::leak(root.into_boxed_c_str());
@@ -116,7 +117,7 @@ pub fn activate() -> Result<(), Error> {
 pub fn plug_default() -> Result<(), Error> {
     let mut host = host();
     if !host.plugged.contains_key(&DEFAULT_DEVICE) {
-        let (mut config, count) = (DeviceConfig::from_environment()?, config::device_count()?);
+        let (mut config, count) = (environment::device()?, environment::device_count()?);
         host.plug(DEFAULT_DEVICE, config.clone())?;
         config.replay = None;
         for _ in 1..count {

@@ -24,6 +24,7 @@ mod abi;
 mod card;
 mod config;
 mod device;
+mod environment;
 mod error;
 mod fabric;
 mod faults;

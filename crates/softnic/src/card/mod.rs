@@ -10,7 +10,9 @@ pub mod events;
 pub mod keys;
 pub mod port;
 pub mod qp;
-pub mod receive;
+pub mod receive_queue;
+mod reception;
+mod recorder;
 mod requester;
 mod responder;
 mod schedule;
@@ -33,7 +35,8 @@ use events::Event;
 use keys::Keys;
 pub use port::Ports;
 use qp::{Qp, State};
-use receive::Srq;
+use receive_queue::Srq;
+use recorder::Recorder;
 use schedule::{Records, Schedule};
 use send_queue::Pause;
 use uar::Uars;
@@ -47,35 +50,6 @@ use crate::{
     replay::Replay,
     violation::{Reports, Rule, Violation},
 };
-
-/// Copies of the WQEs consumed, for tests.
-#[derive(Default)]
-pub struct Recorder {
-    pub on: bool,
-    pub sends: BTreeMap<Qpn, Vec<Vec<u8>>>,
-    pub receives: BTreeMap<Qpn, Vec<Vec<u8>>>,
-    pub frames: Vec<Vec<u8>>,
-}
-
-impl Recorder {
-    fn frame(&mut self, frame: &[u8]) {
-        if self.on {
-            self.frames.push(frame.into());
-        }
-    }
-
-    fn send(&mut self, qpn: Qpn, wqe: &[u8]) {
-        if self.on {
-            self.sends.entry(qpn).or_default().push(wqe.into());
-        }
-    }
-
-    fn receive(&mut self, qpn: Qpn, wqe: &[u8]) {
-        if self.on {
-            self.receives.entry(qpn).or_default().push(wqe.into());
-        }
-    }
-}
 
 /// Everything that a QP works on, apart from itself.
 pub struct Shared {

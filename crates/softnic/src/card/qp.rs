@@ -11,8 +11,8 @@ use super::{
     events::{Event, Listener},
     keys::User,
     port::Path,
-    receive::{Domain, ReceiveRing},
-    responder::{Origin, Reception},
+    receive_queue::{Domain, ReceiveRing},
+    reception::{Origin, Reception},
     scramble::HalfLanded,
     send_queue::SendQueue,
 };

@@ -6,7 +6,7 @@ use super::{
     Shared,
     cqe::{Cqe, Kind, Syndrome},
     qp::Transport,
-    wqe::{BLOCK, Control, Fault, Task, UNIT, describe},
+    wqe::{BLOCK, Control, Flaw, Task, UNIT, describe},
 };
 use crate::{
     fabric::{Peer, Ticket},
@@ -21,7 +21,7 @@ pub struct Work {
     pub control: Control,
     bytes: Vec<u8>,
     /// What the decoder found wrong with it.
-    pub fault: Option<Fault>,
+    pub flaw: Option<Flaw>,
     pub task: Task,
     /// Takes effect once everything before it has completed.
     pub failure: Option<Syndrome>,
@@ -147,7 +147,7 @@ impl SendQueue {
             index,
             control,
             bytes,
-            fault: task.as_ref().err().copied(),
+            flaw: task.as_ref().err().copied(),
             failure: task.is_err().then_some(Syndrome::LocalOperation),
             task: task.unwrap_or(Task::Nothing),
             length: 0,
@@ -158,7 +158,7 @@ impl SendQueue {
         self.pending.back_mut()
     }
 
-    fn check(&self, control: &Control, qpn: Qpn, available: u16) -> Result<(), Fault> {
+    fn check(&self, control: &Control, qpn: Qpn, available: u16) -> Result<(), Flaw> {
         if usize::from(available) > self.blocks() {
             Err("the doorbell record is more than a ring ahead of it")
         } else if control.index != self.fetched {
@@ -177,8 +177,8 @@ impl SendQueue {
         let Some(work) = self.pending.front() else {
             return;
         };
-        let (rule, fault) = match work.fault {
-            Some(fault) => (Rule::MalformedWqe, fault),
+        let (rule, flaw) = match work.flaw {
+            Some(flaw) => (Rule::MalformedWqe, flaw),
             None if self.read(work.index, work.bytes.len()) == work.bytes => return,
             None => (
                 Rule::SlotRewritten,
@@ -189,7 +189,7 @@ impl SendQueue {
         reports.add(
             rule,
             Some(qpn),
-            format!("the WQE at counter {index} is wrong, as {fault}: {wqe}"),
+            format!("the WQE at counter {index} is wrong, as {flaw}: {wqe}"),
         );
     }
 

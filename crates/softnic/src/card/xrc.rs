@@ -13,7 +13,7 @@ use std::{
 use super::{
     Card,
     qp::{Attributes, Qp, Transport},
-    receive::Domain,
+    receive_queue::Domain,
 };
 use crate::{
     ids::{FIRST_SHARED_QPN, MASK_24, Qpn},

@@ -8,6 +8,7 @@ mod device_memory;
 mod dispatch;
 mod flow;
 mod limits;
+mod live_objects;
 mod objects;
 mod qp;
 mod qp_attributes;
@@ -22,7 +23,7 @@ use std::{collections::BTreeMap, mem, os::fd::OwnedFd, path::PathBuf, sync::Arc}
 pub use call::Call;
 use context::Context;
 pub use context::is_context_file;
-pub use objects::LiveObjects;
+pub use live_objects::LiveObjects;
 use objects::Objects;
 
 use crate::{

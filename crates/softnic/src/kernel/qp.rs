@@ -14,7 +14,7 @@ use crate::{
         ethernet::Loopback,
         events::Listener,
         qp::{Qp, Receives, Transport},
-        receive::ReceiveRing,
+        receive_queue::ReceiveRing,
         send_queue::SendQueue,
         wqe::{BLOCK, UNIT},
     },

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     abi::*,
     card::{
-        receive::{ReceiveRing, Srq, XrcHome},
+        receive_queue::{ReceiveRing, Srq, XrcHome},
         wqe::UNIT,
     },
     ids::{Handle, Srqn},

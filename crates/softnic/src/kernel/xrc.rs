@@ -12,7 +12,7 @@ use crate::{
     abi::*,
     card::{
         qp::{Qp, Transport},
-        receive::Domain,
+        receive_queue::Domain,
     },
     hooks,
     ids::{Handle, Qpn},

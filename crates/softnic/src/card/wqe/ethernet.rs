@@ -1,13 +1,13 @@
 //! Decodes the Ethernet segment of a raw send.
 
-use super::{Checksums, Fault, Reader, UNIT, be16};
+use super::{Checksums, Flaw, Reader, UNIT, be16};
 
 /// What a ConnectX-4 needs, and what this device tells libmlx5.
 const MIN_INLINE: usize = 18;
 const HEADER_AT: usize = 14;
 
 /// Returns the checksums asked for, and the start of the frame.
-pub(super) fn decode<'a>(reader: &mut Reader<'a>) -> Result<(Checksums, &'a [u8]), Fault> {
+pub(super) fn decode<'a>(reader: &mut Reader<'a>) -> Result<(Checksums, &'a [u8]), Flaw> {
     const IP_CHECKSUM: u8 = 1 << 6;
     const TRANSPORT_CHECKSUM: u8 = 1 << 7;
 

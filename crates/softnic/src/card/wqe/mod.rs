@@ -1,19 +1,16 @@
-//! Decodes work queue entries. Any bytes at all give a value or a named fault.
+//! Decodes work queue entries. Any bytes at all give a value or a named flaw.
 
+mod address_vector;
 mod ethernet;
 mod umr;
 
-use std::net::Ipv6Addr;
-
+pub use address_vector::AddressVector;
 pub use umr::WindowUpdate;
 
-use super::{
-    port::{GlobalPath, Path},
-    qp::Transport,
-};
+use super::qp::Transport;
 use crate::{
     fabric::{Operation, Remote},
-    ids::{Address, Key, Lid, MASK_24, Qpn, Srqn},
+    ids::{Address, Key, MASK_24, Qpn, Srqn},
 };
 
 /// A send queue is a ring of blocks, and a WQE's size is counted in units.
@@ -37,7 +34,7 @@ const END_OF_LIST: Key = Key(0x100);
 const LAST_FENCE_MODE: u8 = 4;
 
 /// What is wrong with a WQE.
-pub type Fault = &'static str;
+pub type Flaw = &'static str;
 
 /// The first unit of a send WQE.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -124,59 +121,6 @@ pub fn capacity(list: &[Segment]) -> u64 {
     list.iter().map(|segment| u64::from(segment.length)).sum()
 }
 
-/// The destination that a UD or DC request names.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct AddressVector {
-    /// A DC access key, or a Q_Key in the upper half.
-    pub key: u64,
-    pub qpn: Qpn,
-    pub mac: [u8; 6],
-    rate_and_level: u8,
-    lid: Lid,
-    has_grh: bool,
-    global: Option<GlobalPath>,
-}
-
-impl AddressVector {
-    fn decode(reader: &mut Reader<'_>) -> Result<Self, Fault> {
-        let base = reader.take(1)?;
-        let mut vector = Self {
-            key: be64(base, 0),
-            qpn: Qpn(be32(base, 8) & MASK_24),
-            mac: [0; 6],
-            rate_and_level: base[12],
-            lid: Lid(be16(base, 14)),
-            has_grh: false,
-            global: None,
-        };
-        let extended = base[8] & 0x80 != 0;
-        if extended {
-            let rest = reader.take(2)?;
-            let word = be32(rest, 12);
-            vector.mac = field(rest, 4);
-            vector.has_grh = word & 1 << 30 != 0;
-            vector.global = Some(GlobalPath {
-                traffic_class: rest[10],
-                hop_limit: rest[11],
-                source_index: (word >> 20) as u8,
-                flow_label: word & 0xf_ffff,
-                gid: Ipv6Addr::from(field::<16>(rest, 16)),
-            });
-        }
-        Ok(vector)
-    }
-
-    /// On Ethernet the header is always global, and the level field holds a priority.
-    pub fn path(&self, ethernet: bool) -> Path {
-        Path {
-            lid: self.lid,
-            service_level: (self.rate_and_level & 0xf) >> u8::from(ethernet),
-            global: self.global.filter(|_| ethernet || self.has_grh),
-            ..Path::default()
-        }
-    }
-}
-
 /// The checksums that the card is to fill in.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Checksums {
@@ -222,7 +166,7 @@ pub enum Task {
 
 impl Task {
     /// `body` is everything after the control segment.
-    pub fn decode(transport: Transport, control: &Control, body: &[u8]) -> Result<Self, Fault> {
+    pub fn decode(transport: Transport, control: &Control, body: &[u8]) -> Result<Self, Flaw> {
         let mut reader = Reader(body);
         match control.opcode {
             _ if control.units == 0 => Err("its size is zero"),
@@ -245,7 +189,7 @@ fn decode_message(
     transport: Transport,
     control: &Control,
     reader: &mut Reader<'_>,
-) -> Result<Message, Fault> {
+) -> Result<Message, Flaw> {
     let offered = match control.opcode {
         opcode if matches!(transport, Transport::Raw(_)) => opcode == SEND,
         SEND | SEND_IMMEDIATE => true,
@@ -346,13 +290,13 @@ pub fn decode_next_index(wqe: &[u8]) -> u16 {
 struct Reader<'a>(&'a [u8]);
 
 impl<'a> Reader<'a> {
-    fn take(&mut self, units: usize) -> Result<&'a [u8], Fault> {
+    fn take(&mut self, units: usize) -> Result<&'a [u8], Flaw> {
         self.0
             .split_off(..units * UNIT)
             .ok_or("its size is too small for its segments")
     }
 
-    fn remote(&mut self) -> Result<Remote, Fault> {
+    fn remote(&mut self) -> Result<Remote, Flaw> {
         let unit = self.take(1)?;
         Ok(Remote {
             address: Address(be64(unit, 0)),
@@ -387,7 +331,7 @@ mod tests {
 
     /// This reaches the transports and the UMRs that the tests on real rings leave out.
     #[test]
-    fn any_bytes_give_a_task_or_a_fault() {
+    fn any_bytes_give_a_task_or_a_flaw() {
         let transports = [
             Transport::Reliable,
             Transport::Unreliable,
@@ -432,7 +376,7 @@ mod tests {
                     Ok(Task::Nothing) => "nothing",
                     Ok(Task::Message(_)) => "message",
                     Ok(Task::Window(_)) => "window",
-                    Err(fault) => fault,
+                    Err(flaw) => flaw,
                 },
             );
             assert!(describe(transport, &bytes).lines().count() > units);

@@ -1,6 +1,6 @@
 //! Decodes the UMRs that bind and invalidate memory windows.
 
-use super::{Control, Fault, Reader, Segment, UNIT, be16, be32, be64};
+use super::{Control, Flaw, Reader, Segment, UNIT, be16, be32, be64};
 use crate::{
     card::keys::Access,
     ids::{Address, Key, MASK_24, Qpn},
@@ -24,7 +24,7 @@ pub struct WindowUpdate {
     pub bind: Option<Bind>,
 }
 
-pub(super) fn decode(control: &Control, reader: &mut Reader<'_>) -> Result<WindowUpdate, Fault> {
+pub(super) fn decode(control: &Control, reader: &mut Reader<'_>) -> Result<WindowUpdate, Flaw> {
     const FLAG_INLINE: u8 = 1 << 7;
     const FLAG_CHECK_FREE: u8 = 1 << 5;
     const FLAG_CHECK_QPN: u8 = 1 << 3;
