@@ -48,13 +48,29 @@ pub use replay::{ReplayError, ReplayStatus};
 pub use soft_device::{SoftDevice, SoftDeviceBuilder};
 pub use violation::{Rule, Violation};
 
-/// Turns the hooks on and plugs `mlx5_0`, configured by the `MLX5_SOFTNIC_*` variables.
+/// Plugs `mlx5_0`, configured by the variables below, and hides the host's real devices.
 ///
-/// Any thread may call it, any number of times.
+/// Any thread may call it, any number of times. Only the first call that succeeds reads them.
+///
+/// | `MLX5_SOFTNIC_…` | Values | Like |
+/// |---|---|---|
+/// | `LINK` | `ib` (default), `roce` | [`PortConfig::new`] |
+/// | `FABRIC` | a directory; by default one per user | [`SoftDeviceBuilder::fabric`] |
+/// | `STEPPED` | `on`, `off` (default) | [`SoftDeviceBuilder::stepped`] |
+/// | `REQUIRE_NET_RAW` | `on`, `off` (default) | [`SoftDeviceBuilder::require_net_raw`] |
+/// | `REPLAY` | a capture file | [`SoftDeviceBuilder::replay`] |
+/// | `FAULTS` | such as `seed=7,loss=0.01` | the methods of [`Faults`] |
+///
+/// `MLX5_SOFTNIC_DEVICES=N` plugs up to 16 such devices, of which only the first replays.
+/// `MLX5_SOFTNIC_MEMLOCK=off` stops counting pinned pages against `ulimit -l`. It is the only one
+/// that also applies to a [`SoftDevice`].
+///
+/// These devices print each [`Violation`] to standard error.
 ///
 /// # Errors
 ///
-/// A variable has a bad value, a directory cannot be used, or libibverbs has already been called.
+/// A variable has a bad value, a directory or a capture file cannot be used, a limit of the process
+/// is too low, or libibverbs has already been called.
 pub fn install() -> Result<(), Error> {
     host::activate()?;
     host::plug_default()

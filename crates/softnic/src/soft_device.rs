@@ -65,12 +65,13 @@ impl SoftDeviceBuilder {
         self
     }
 
-    /// Turns the hooks on and plugs the device. It does not plug `mlx5_0`.
+    /// Plugs the device, and hides the host's real ones. It does not plug `mlx5_0`.
     ///
     /// # Errors
     ///
     /// A port is described wrongly or has an address that is taken on the fabric, a directory or
-    /// a capture file cannot be used, or libibverbs was called before the hooks were first turned on.
+    /// a capture file cannot be used, a limit of the process is too low, or libibverbs was called
+    /// before the first soft device was plugged.
     pub fn plug(mut self) -> Result<SoftDevice, Error> {
         if self.config.ports.is_empty() {
             self.config.ports.push(PortConfig::new(Link::InfiniBand));
@@ -222,8 +223,8 @@ impl SoftDevice {
         assert!(exists, "{} has no Ethernet port {port}", self.name);
     }
 
-    /// Takes the frames that left the device while it [recorded](Self::set_recording), as they were on
-    /// the wire: padded, and with the checksums that were asked for.
+    /// Takes the frames that left the device while it [recorded](Self::set_recording), as they
+    /// were on the wire: padded, and with the checksums that were asked for.
     pub fn take_sent_frames(&self) -> Vec<Vec<u8>> {
         std::mem::take(&mut self.device.lock().card.shared.recorder.frames)
     }

@@ -9,19 +9,19 @@ pub struct LiveObjects {
     /// Open contexts. Closing one destroys everything in it.
     pub contexts: usize,
     /// Protection domains.
-    pub pds: usize,
+    pub protection_domains: usize,
     /// Memory regions.
     pub regions: usize,
     /// Memory windows.
     pub windows: usize,
     /// Completion queues.
-    pub cqs: usize,
-    /// Completion channels.
-    pub channels: usize,
+    pub completion_queues: usize,
+    /// Completion completion_channels.
+    pub completion_channels: usize,
     /// Queue pair handles.
-    pub qps: usize,
+    pub queue_pairs: usize,
     /// Shared receive queues.
-    pub srqs: usize,
+    pub shared_receive_queues: usize,
     /// RoCE address handles. The kernel never hears of InfiniBand ones.
     pub address_handles: usize,
     /// XRC domain handles.
@@ -36,13 +36,13 @@ impl LiveObjects {
     /// The sum of all the counts.
     pub fn total(&self) -> usize {
         self.contexts
-            + self.pds
+            + self.protection_domains
             + self.regions
             + self.windows
-            + self.cqs
-            + self.channels
-            + self.qps
-            + self.srqs
+            + self.completion_queues
+            + self.completion_channels
+            + self.queue_pairs
+            + self.shared_receive_queues
             + self.address_handles
             + self.xrc_domains
             + self.device_memories
@@ -60,13 +60,13 @@ impl Kernel {
         };
         LiveObjects {
             contexts: self.contexts.len(),
-            pds: count(Kind::Pd),
+            protection_domains: count(Kind::Pd),
             regions: count(Kind::Region),
             windows: count(Kind::Window),
-            cqs: count(Kind::Cq),
-            channels: self.channels.len(),
-            qps: count(Kind::Qp),
-            srqs: count(Kind::Srq),
+            completion_queues: count(Kind::Cq),
+            completion_channels: self.channels.len(),
+            queue_pairs: count(Kind::Qp),
+            shared_receive_queues: count(Kind::Srq),
             address_handles: count(Kind::AddressHandle),
             xrc_domains: count(Kind::XrcDomain),
             device_memories: count(Kind::DeviceMemory),

@@ -23,7 +23,10 @@ fn an_object_in_use_cannot_be_destroyed() {
     assert_eq!(pd.destroy(), Err(Errno::BUSY));
     assert_eq!([region.destroy(), pd.destroy()], [Ok(()); 2]);
     let live = host.device.live_objects();
-    assert_eq!((live.contexts, live.pds, live.total()), (1, 1, 2));
+    assert_eq!(
+        (live.contexts, live.protection_domains, live.total()),
+        (1, 1, 2)
+    );
 }
 
 #[test]
