@@ -19,7 +19,7 @@ use crate::{
     environment,
     hooks::{self, process},
     ids::Inode,
-    kernel::Call,
+    kernel::{self, Call},
     memlock,
     sysfs::Sysfs,
 };
@@ -52,6 +52,7 @@ impl Host {
             return Ok(());
         }
         memlock::enforce(environment::counts_memlock()?);
+        kernel::check_file_size_limit().map_err(Error::System)?;
         let sysfs = Sysfs::create()?;
         let root = CString::new(sysfs.root().as_os_str().as_bytes()).expect("paths hold no NUL");
         let root = &*Box::leak(root.into_boxed_c_str());
@@ -131,6 +132,10 @@ pub fn plug_default() -> Result<(), Error> {
 pub fn start_preloaded() {
     process::follow_fork_and_exit();
     let activated = host().activate(false);
+    if activated.is_err() {
+        // Otherwise a program that was meant for the soft NIC would run on the host's card.
+        hooks::turn_on(c"/dev/null");
+    }
     if let Err(error) = activated.and_then(|()| plug_default()) {
         crate::error::print(&error);
     }

@@ -98,6 +98,8 @@ impl Port {
 
     pub fn addresses(&self) -> Vec<PortAddress> {
         match self.link {
+            // Any number of ports may wait for a subnet manager.
+            Link::InfiniBand if self.lid.0 == 0 => Vec::new(),
             Link::InfiniBand => vec![PortAddress::Lid(self.lid)],
             Link::Roce => self
                 .gids

@@ -5,6 +5,7 @@
 
 use std::{
     collections::BTreeMap,
+    io,
     os::fd::{AsRawFd, IntoRawFd, OwnedFd},
     sync::Arc,
 };
@@ -13,6 +14,7 @@ use rustix::{
     fs::{MemfdFlags, Mode, fchmod, ftruncate, memfd_create},
     io::Errno,
     param::page_size,
+    process::{Resource, getrlimit},
 };
 
 use super::{
@@ -40,6 +42,21 @@ const BLUEFLAME_REGISTER: u32 = 512;
 const FILE_MODE: u32 = 0o1606;
 fn file_size() -> usize {
     (FIRST_UAR_PAGE + MAX_UARS) as usize * page_size() + 0x5f7
+}
+
+/// Past `ulimit -f`, sizing a context's file would kill the process with `SIGXFSZ`.
+pub fn check_file_size_limit() -> io::Result<()> {
+    match getrlimit(Resource::Fsize).current {
+        Some(limit) if limit < file_size() as u64 => Err(io::Error::new(
+            io::ErrorKind::FileTooLarge,
+            format!(
+                "`ulimit -f` allows files of {limit} bytes, and an open device is a sparse file \
+                 of {}: raise the limit",
+                file_size()
+            ),
+        )),
+        _ => Ok(()),
+    }
 }
 
 pub fn is_context_file(status: &libc::stat) -> bool {
@@ -77,6 +94,7 @@ impl Context {
 
 impl Kernel {
     pub fn open(&mut self) -> Result<(OwnedFd, Inode), Errno> {
+        check_file_size_limit().map_err(|_| Errno::FBIG)?;
         let descriptor = memfd_create("mlx5-softnic", MemfdFlags::CLOEXEC)?;
         ftruncate(&descriptor, file_size() as u64)?;
         fchmod(&descriptor, Mode::from_raw_mode(FILE_MODE))?;

@@ -22,7 +22,7 @@ use std::{collections::BTreeMap, mem, os::fd::OwnedFd, path::PathBuf, sync::Arc}
 
 pub use call::Call;
 use context::Context;
-pub use context::is_context_file;
+pub use context::{check_file_size_limit, is_context_file};
 pub use live_objects::LiveObjects;
 use objects::Objects;
 

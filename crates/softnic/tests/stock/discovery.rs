@@ -61,6 +61,35 @@ fn a_bad_variable_is_named_and_gives_no_device() {
 }
 
 #[test]
+fn a_low_limit_on_file_size_is_named() {
+    let lab = Lab::new("ib");
+    let mut command = lab.command("sh", "-c");
+    let (status, output) = Running::start(command.arg("ulimit -f 64; ibv_devinfo")).finish();
+    assert!(!status.success(), "{output}");
+    let message = "mlx5-softnic: cannot start the soft NIC: `ulimit -f` allows files of";
+    assert!(output.contains(message), "{output}");
+}
+
+#[test]
+fn a_failure_to_start_still_hides_the_hosts_devices() {
+    let lab = Lab::new("ib");
+    let mut command = lab.command("ibv_devinfo", "");
+    // libibverbs says nothing of a sysfs like this, and complains of one that it cannot read.
+    let sysfs = lab.path().join("sys");
+    fs::create_dir_all(sysfs.join("class/infiniband_verbs")).unwrap();
+    command.envs([
+        ("SYSFS_PATH", sysfs.to_str().unwrap()),
+        ("MLX5_SOFTNIC_MEMLOCK", "maybe"),
+    ]);
+    let (_, output) = Running::start(&mut command).finish();
+    assert!(
+        output.contains("MLX5_SOFTNIC_MEMLOCK=\"maybe\" is not valid"),
+        "{output}"
+    );
+    assert!(output.contains("Failed to get IB devices list"), "{output}");
+}
+
+#[test]
 fn a_program_without_verbs_is_left_alone() {
     let lab = Lab::new("ib");
     let script = "echo text > a && cp a b && test -f b && cat b && ls /proc/$$/task | wc -l";

@@ -118,20 +118,24 @@ fn what_is_not_modelled_is_refused_and_not_advertised() {
 }
 
 #[test]
-fn an_impossible_device_is_refused_with_its_fault() {
+fn an_impossible_device_is_refused_with_its_flaw() {
     let infiniband = PortConfig::new(Link::InfiniBand);
-    for (port, fault) in [
+    for (port, flaw) in [
         (infiniband.clone().mtu(1500), "MTU of 1500"),
         (infiniband.clone().lid(0xc000), "not a unicast LID"),
         (PortConfig::new(Link::Roce).lid(1), "has no LID"),
     ] {
         let error = stepped().port(port).plug().unwrap_err();
         assert!(
-            matches!(&error, Error::Config(text) if text.contains(fault)),
+            matches!(&error, Error::Config(text) if text.contains(flaw)),
             "{error}"
         );
     }
     let fabric = tempfile::tempdir().unwrap();
+    let unassigned = stepped()
+        .port(infiniband.clone().lid(0))
+        .fabric(fabric.path());
+    let _both = [unassigned.clone(), unassigned].map(|builder| builder.plug().unwrap());
     let builder = stepped().port(infiniband.lid(5)).fabric(fabric.path());
     let _first = builder.clone().plug().unwrap();
     let error = builder.plug().unwrap_err().to_string();

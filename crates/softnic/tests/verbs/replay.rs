@@ -137,7 +137,7 @@ fn it_starts_with_a_flow_and_a_receive_and_waits_for_the_slowest_queue() {
 }
 
 #[test]
-fn a_fault_further_on_ends_the_replay_after_the_good_frames() {
+fn a_flaw_further_on_ends_the_replay_after_the_good_frames() {
     let frames = feed(5);
     let good = vec![frames[0].clone(), frames[3].clone()];
     let pcap = LITTLE.pcap(MICROSECONDS, ETHERNET, &frames);
