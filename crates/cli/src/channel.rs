@@ -155,7 +155,7 @@ impl Channel {
                 Queues::Xrc {
                     qp: options.sender(worker.xrc_sender(&sent))?,
                     to: None,
-                    target: XrcTarget::on_port(&domain, place.port(), place.gid())?,
+                    target: XrcTarget::on_port(&domain, place.port, place.gid_index)?,
                     shared: shared.xrc(&domain).build()?,
                 }
             }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 use mlx5_direct::transport::Transport;
 use mlx5_direct::{Device, ErrorKind, GidIndex, PortInfo, PortNumber, PortState, QueuePairBuilder};
 
-use crate::output;
+use crate::{output, parse};
 
 pub const SOFT: &str = "soft";
 pub const SOFT_TIMES: &str =
@@ -24,27 +24,19 @@ pub struct Nic {
 #[derive(Clone, Copy, Default, clap::Args)]
 pub struct Placement {
     /// The device's port [default: the first that is active]
-    #[arg(long, value_name = "N")]
-    pub port: Option<u8>,
+    #[arg(long, value_name = "N", value_parser = parse::port)]
+    pub port: Option<PortNumber>,
     /// The GID to send from, as `info` lists them [default: RoCE v2 and routable, where there is one]
-    #[arg(long, value_name = "N")]
-    pub gid_index: Option<u8>,
+    #[arg(long, value_name = "N", value_parser = parse::gid_index)]
+    pub gid_index: Option<GidIndex>,
 }
 
 impl Placement {
-    pub fn port(self) -> Option<PortNumber> {
-        self.port.map(PortNumber::new)
-    }
-
-    pub fn gid(self) -> Option<GidIndex> {
-        self.gid_index.map(GidIndex::new)
-    }
-
     pub fn apply<T: Transport>(self, mut qp: QueuePairBuilder<T>) -> QueuePairBuilder<T> {
-        if let Some(port) = self.port() {
+        if let Some(port) = self.port {
             qp = qp.port(port);
         }
-        if let Some(gid) = self.gid() {
+        if let Some(gid) = self.gid_index {
             qp = qp.gid_index(gid);
         }
         qp
@@ -107,7 +99,7 @@ impl Nic {
 
     /// The port that queues at `placement` will use.
     pub fn port(&self, placement: Placement) -> Result<PortInfo> {
-        if let Some(number) = placement.port() {
+        if let Some(number) = placement.port {
             return Ok(self.device.port(number)?);
         }
         let ports = self.device.ports()?.into_iter();

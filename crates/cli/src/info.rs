@@ -114,12 +114,12 @@ impl Report {
         }
         let features = [
             ("atomics", info.has_atomics),
-            ("XRC", info.has_xrc),
-            ("shared receive queues", info.max_shared_depth > 0),
+            ("xrc", info.has_xrc),
+            ("shared_receive_queues", info.max_shared_depth > 0),
             ("multicast", info.max_multicast_groups > 0),
-            ("memory windows", info.has_windows),
-            ("on-demand paging", info.has_on_demand_paging),
-            ("device memory", info.device_memory_bytes > 0),
+            ("memory_windows", info.has_windows),
+            ("on_demand_paging", info.has_on_demand_paging),
+            ("device_memory", info.device_memory_bytes > 0),
             ("timestamps", info.clock_khz > 0),
         ];
         self.devices.push(DeviceReport {
@@ -146,7 +146,7 @@ impl Report {
                 ("completion_queue_depth", info.max_completions as u64),
                 ("regions", info.max_regions as u64),
                 ("region_bytes", info.max_region_bytes),
-                ("shared_queue_depth", info.max_shared_depth as u64),
+                ("shared_receive_queue_depth", info.max_shared_depth as u64),
                 ("reads_under_way", info.max_reads_issued.into()),
                 ("device_memory_bytes", info.device_memory_bytes),
             ]),
@@ -210,7 +210,7 @@ impl DeviceReport {
         if let Some(node) = self.numa_node {
             row("NUMA node", node.to_string());
         }
-        row("features", self.features.join(", "));
+        row("features", self.features.join(", ").replace('_', " "));
         for port in &self.ports {
             row(&format!("port {}", port.number), port.text());
             for GidReport {
@@ -226,11 +226,12 @@ impl DeviceReport {
         }
         row("limits", String::new());
         for (name, &limit) in &self.limits {
-            let (name, limit) = match name.strip_suffix("_bytes") {
-                Some(name) if limit == u64::MAX => (name, "unlimited".to_owned()),
-                Some(name) => (name, output::bytes(limit)),
-                None => (*name, output::count(limit)),
+            let limit = match limit {
+                u64::MAX => "unlimited".to_owned(),
+                _ if name.ends_with("_bytes") => output::bytes(limit),
+                _ => output::count(limit),
             };
+            let name = name.replace("_bytes", " size");
             row(&format!("  {}", name.replace('_', " ")), limit);
         }
         format!("{}: {}\n{}", self.name, self.model, output::table(rows, 2))

@@ -6,6 +6,7 @@ use std::time::Duration;
 use std::{fmt, iter};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use mlx5_direct::{GidIndex, PortNumber};
 use rustix::thread::CpuSet;
 
 pub const DEFAULT_TCP_PORT: u16 = 18515;
@@ -29,6 +30,18 @@ pub struct List(pub Vec<usize>);
 pub fn name(text: &str) -> Result<String> {
     ensure!(!text.trim().is_empty(), "the name is empty");
     Ok(text.trim().to_owned())
+}
+
+pub fn port(text: &str) -> Result<PortNumber> {
+    let number = text.trim().parse().context(
+        "this is the device's own port, such as 1 or 2; a TCP or UDP port goes after its address",
+    )?;
+    Ok(PortNumber::new(number))
+}
+
+pub fn gid_index(text: &str) -> Result<GidIndex> {
+    let index = text.trim().parse();
+    Ok(GidIndex::new(index.context("it must be from 0 to 255")?))
 }
 
 /// Bytes, with units that are powers of 1024.

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow, ensure};
+use mlx5_direct::PortNumber;
 
 use crate::parse;
 
@@ -20,8 +21,11 @@ pub struct Args {
     /// The pcap file to write, or `-` for standard output [default: only count]
     #[arg(short, long, value_name = "FILE")]
     pub write: Option<PathBuf>,
+    /// The port of the RDMA device that --device names [default: its first Ethernet port]
+    #[arg(long, value_name = "N", value_parser = parse::port)]
+    pub port: Option<PortNumber>,
     // These two share their values with the global options, and replace their help.
-    /// An interface, one of its IP addresses, an RDMA device such as mlx5_0 or mlx5_0:2, or `soft`
+    /// An interface, one of its IP addresses, an RDMA device such as mlx5_0, or `soft`
     /// [default: the first device with an active port, or `soft` on a host that has none]
     #[arg(short, long, value_name = "NAME", value_parser = parse::name)]
     pub device: Option<String>,

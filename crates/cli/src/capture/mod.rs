@@ -13,7 +13,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use mlx5_direct::packet::{Frame, Interface, Receiver, Subscription};
-use mlx5_direct::{Clock, PortState, Worker};
+use mlx5_direct::{Clock, PortNumber, PortState, Worker};
 use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
 
 use crate::host::{self, Nic};
@@ -37,7 +37,7 @@ pub fn run(args: &Args) -> Result<()> {
     // With a handler, a write past `ulimit -f` fails as on a full disk, and does not kill.
     signal_hook::flag::register(SIGXFSZ, Arc::default())?;
 
-    let interface = open(args.device.as_deref())?;
+    let interface = open(args.device.as_deref(), args.port)?;
     let (device, groups) = (interface.device(), args.groups());
     if device.port(interface.port())?.state != PortState::Active {
         output::note(format_args!("note: {} is down", interface.name()));
@@ -87,9 +87,16 @@ fn is_replayed(path: &Path) -> bool {
     replayed.is_some() && replayed == identity(path)
 }
 
-fn open(wanted: Option<&str>) -> Result<Interface> {
-    match wanted {
-        Some(name) if !host::means_soft(wanted) => Ok(Interface::open(name)?),
+fn open(wanted: Option<&str>, port: Option<PortNumber>) -> Result<Interface> {
+    match (wanted, port) {
+        (Some(name), Some(_)) if host::sysfs_class("net").iter().any(|known| known == name) => {
+            Err(Usage(format!(
+                "the interface {name} is on one port; leave out --port"
+            ))
+            .into())
+        }
+        (_, Some(port)) => Ok(Interface::on_port(&Nic::open(wanted)?.device, port)?),
+        (Some(name), None) if !host::means_soft(wanted) => Ok(Interface::open(name)?),
         _ => Ok(Interface::open(Nic::open(wanted)?.device.name())?),
     }
 }

@@ -25,6 +25,7 @@ pub enum PathChoice {
 #[derive(clap::Args)]
 #[command(
     allow_negative_numbers = true,
+    arg_required_else_help = true,
     after_help = "\
 Examples:
   mlx5-direct perf write --size 4k --verify
@@ -35,7 +36,7 @@ Examples:
   mlx5-direct perf read --connect HOST      (on the other)"
 )]
 pub struct Args {
-    /// What to measure
+    /// The operation
     #[arg(ignore_case = true)]
     pub op: Op,
     /// Bytes in a message: 4k, a list such as 8,64,1M, or a range such as 8..1M [default: 8]
@@ -59,7 +60,7 @@ pub struct Args {
     /// The protocol of `perf message` [default: the library chooses]
     #[arg(long, ignore_case = true)]
     protocol: Option<Protocol>,
-    /// What to report [default: both]
+    /// What to measure [default: both]
     #[arg(short, long, ignore_case = true)]
     measure: Option<Measure>,
     /// Check every payload byte, which takes time of its own
@@ -97,8 +98,9 @@ pub struct Args {
     #[arg(long, value_name = "ADDRESS", value_parser = parse::address, conflicts_with = "listen",
           help_heading = "Two hosts")]
     pub connect: Option<String>,
-    /// How long the peer may be silent [default: 10s; a listener waits for its peer without limit]
-    #[arg(long, value_name = "TIME", value_parser = parse::timeout, help_heading = "Two hosts")]
+    /// How long the peer may be silent, or the traffic stand still [default: 10s; a listener waits
+    /// for its peer without limit]
+    #[arg(long, value_name = "TIME", value_parser = parse::timeout)]
     pub timeout: Option<Duration>,
     #[command(flatten)]
     pub placement: Placement,

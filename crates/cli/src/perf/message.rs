@@ -46,10 +46,10 @@ pub fn work(
     tell: &dyn Fn(Event),
 ) -> Result<()> {
     let mut options = Messenger::builder(&run.side.nic.device).path(path);
-    if let Some(port) = run.side.placement.port() {
+    if let Some(port) = run.side.placement.port {
         options = options.port(port);
     }
-    if let Some(index) = run.side.placement.gid() {
+    if let Some(index) = run.side.placement.gid_index {
         options = options.gid_index(index);
     }
     let mut messenger = options.eager_limit(EAGER_LIMIT).linger(NOW).build()?;

@@ -21,11 +21,9 @@ pub struct Report {
     pub transport: Transport,
     pub device: String,
     pub soft: bool,
-    #[serde(skip_serializing_if = "Option::is_none")]
     note: Option<&'static str>,
     /// `direct`, `verbs` or `both`.
     pub path: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
     protocol: Option<String>,
     pub iters: u64,
     warmup: u64,
@@ -40,7 +38,6 @@ pub struct Row {
     pub path: Path,
     pub inline: bool,
     /// The one that carried the messages, or several joined by `+`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub protocol: Option<String>,
     pub latency_ns: Option<Latency>,
     pub bandwidth: Option<Bandwidth>,

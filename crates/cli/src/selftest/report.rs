@@ -28,7 +28,7 @@ pub struct Line {
 impl fmt::Display for Line {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let verdict = match self.verdict {
-            Verdict::Pass => "ok",
+            Verdict::Pass => "pass",
             Verdict::Fail => "FAIL",
             Verdict::Skip => "skip",
             Verdict::Note => "note",
@@ -42,9 +42,14 @@ pub struct Report {
     version: &'static str,
     device: String,
     soft: bool,
-    card: String,
+    model: String,
     firmware: String,
-    port: String,
+    port: u8,
+    link_layer: String,
+    mtu: usize,
+    gid_index: u8,
+    gid: String,
+    gid_kind: String,
     rdma_core: String,
     kernel: String,
     memory_lock_limit: Option<u64>,
@@ -66,15 +71,14 @@ impl Report {
             version: env!("CARGO_PKG_VERSION"),
             device: nic.name.clone(),
             soft: nic.is_soft,
-            card: nic.model(),
+            model: nic.model(),
             firmware: nic.device.info().firmware.clone(),
-            port: format!(
-                "{}, {:?}, MTU {}, GID {}",
-                port.number,
-                port.link_layer,
-                port.mtu.bytes(),
-                setting.gid
-            ),
+            port: port.number.get(),
+            link_layer: format!("{:?}", port.link_layer),
+            mtu: port.mtu.bytes(),
+            gid_index: setting.gid.index.get(),
+            gid: setting.gid.gid.to_string(),
+            gid_kind: setting.gid.kind.to_string(),
             rdma_core: rdma_core(),
             kernel: format!(
                 "{} on {}",
@@ -129,9 +133,16 @@ impl fmt::Display for Report {
         let limit = self.memory_lock_limit;
         let rows = [
             ("mlx5-direct", self.version.to_owned()),
-            ("card", format!("{}: {}", self.device, self.card)),
+            ("card", format!("{}: {}", self.device, self.model)),
             ("firmware", self.firmware.clone()),
-            ("port", self.port.clone()),
+            (
+                "port",
+                format!("{}, {}, MTU {}", self.port, self.link_layer, self.mtu),
+            ),
+            (
+                "GID",
+                format!("{}: {} ({})", self.gid_index, self.gid, self.gid_kind),
+            ),
             ("rdma-core", self.rdma_core.clone()),
             ("kernel", self.kernel.clone()),
             (
@@ -142,7 +153,7 @@ impl fmt::Display for Report {
             ("paths", self.paths.join(", ")),
             (
                 "checks",
-                format!("{passed} passed, {failed} failed, {skipped} left out"),
+                format!("{passed} passed, {failed} failed, {skipped} skipped"),
             ),
         ];
         let rows = rows.into_iter().filter(|(_, value)| !value.is_empty());

@@ -47,7 +47,7 @@ impl<'a> Setting<'a> {
         qp.build()?;
         let port = nic.port(placement)?;
         let mut gids = nic.device.gids(port.number)?.into_iter();
-        let gid = match gids.find(|entry| Some(entry.index) == placement.gid()) {
+        let gid = match gids.find(|entry| Some(entry.index) == placement.gid_index) {
             Some(chosen) => chosen,
             None => nic.device.default_gid(port.number)?,
         };

@@ -167,7 +167,7 @@ fn the_device_may_be_an_interface_or_its_address() {
         let arguments = format!("capture -d {device} {ONE_GROUP} --count 1");
         run(with_replay(host.program(PROGRAM), &arguments).env("LD_PRELOAD", &soft_nic))
     };
-    for device in ["lo", "127.0.0.1", "mlx5_0", "mlx5_0:1"] {
+    for device in ["lo", "127.0.0.1", "mlx5_0", "mlx5_0:1", "mlx5_0 --port 1"] {
         let finished = on(device);
         assert_says(&finished, "on lo (mlx5_0)");
         assert_wrote(&host, &finished, &frames);
@@ -305,6 +305,13 @@ fn bad_arguments_are_named() {
         ("--udp 0.0.0.0:5000", 2, "not a wildcard"),
         ("--udp 239.1.1.1:5000 --count 0", 2, "at least 1"),
         ("--udp 239.1.1.1:5000 --count many", 2, "write a count as"),
+        ("--udp 239.1.1.1:5000 --port 2", 1, "no port 2"),
+        (
+            "--udp 239.1.1.1:5000 --port 5000",
+            2,
+            "the device's own port",
+        ),
+        ("--udp 239.1.1.1:5000 -d lo --port 1", 2, "leave out --port"),
         ("--udp 239.1.1.1:5000 --json", 2, "no --json"),
         ("--udp 239.1.1.1:5000 -w no/out", 1, "creating no/out"),
         ("--udp 239.1.1.1:5000 -w .", 1, "Is a directory"),

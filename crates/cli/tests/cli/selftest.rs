@@ -52,7 +52,9 @@ fn the_report_says_what_it_ran_on() {
     let finished = Host::new().run("selftest ATOMICS");
     let text = finished.text();
     assert_eq!(
-        text.lines().filter(|line| line.starts_with("ok ")).count(),
+        text.lines()
+            .filter(|line| line.starts_with("pass "))
+            .count(),
         3,
         "{text}"
     );
