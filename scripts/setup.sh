@@ -6,6 +6,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
 # Debian's name for each package, then Fedora's.
 build_packages=(
+    ca-certificates:ca-certificates
     gcc:gcc
     libc6-dev:glibc-devel
     libclang-dev:clang-devel
@@ -24,6 +25,11 @@ test_packages=(
     openmpi-bin:openmpi
 )
 
+output=${CARGO_TARGET_DIR:-$root/target}
+[[ $output == /* ]] || output=$PWD/$output
+# Cargo would take a relative one from whichever directory a script is in by then.
+export CARGO_TARGET_DIR=$output
+
 say() { printf '%s\n' "$*" >&2; }
 
 die() {
@@ -33,9 +39,12 @@ die() {
 
 has() { command -v "$1" >/dev/null; }
 
+# A value of [workspace.package].
+workspace_value() { sed -n "s/^$1 = \"\(.*\)\"/\1/p" "$root/Cargo.toml"; }
+
 require_rust() {
     local needed found
-    needed=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' "$root/Cargo.toml")
+    needed=$(workspace_value rust-version)
     # Right after rustup's installer, cargo is there but not yet on the path.
     has cargo || PATH=$PATH:${CARGO_HOME:-${HOME:-}/.cargo}/bin
     if ! has cargo || ! found=$(rustc --version 2>/dev/null | cut -d ' ' -f 2) || [[ -z $found ]]; then

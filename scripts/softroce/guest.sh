@@ -1,10 +1,10 @@
 # shellcheck shell=bash
 # Builds and boots the Soft-RoCE guest. Source it after setup.sh.
-# shellcheck disable=SC2154 # `root` is setup.sh's
+# shellcheck disable=SC2154 # `root` and `output` are setup.sh's
 
 guest_packages=(qemu-system-x86 busybox-static cpio kmod xz-utils iproute2)
 guest_modules=(virtio_pci 9pnet_virtio 9p dummy crc32_generic rdma_rxe rdma_ucm)
-guest_cache=$(realpath -m "${CARGO_TARGET_DIR:-$root/target}/softroce")
+guest_cache=$(realpath -m "$output/softroce")
 
 # The package of Debian's kernel 6.12, which is the default from Debian 13 on.
 kernel_package() {
