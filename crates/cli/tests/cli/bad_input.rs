@@ -52,6 +52,10 @@ fn mistakes_of_usage_exit_with_2() {
             ("perf write -t ud", "UD transport has no write"),
             ("perf send -t dc --path verbs", "no form for DC"),
             ("selftest nonsense", "no check has"),
+            ("perf send --port 18515", "the device's own port"),
+            ("selftest --gid-index 256", "from 0 to 255"),
+            ("completions", "<SHELL>"),
+            ("completions bash", "no --json"),
         ],
     );
 }
@@ -119,6 +123,7 @@ fn a_closed_pipe_is_no_error_but_a_full_disk_is() {
         "info",
         "perf send -n 5 --json",
         "selftest atomics",
+        "completions zsh",
         "--help",
     ] {
         let (reader, writer) = io::pipe().unwrap();

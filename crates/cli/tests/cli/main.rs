@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod capture;
+mod completions;
 mod feed;
 mod harness;
 mod info;
