@@ -16,7 +16,8 @@ jobs:
   soft-nic:
     runs-on: ubuntu-24.04
     # Debian, because the aarch64 check takes arm64 packages from the host's own apt sources.
-    container: rust:1-bookworm
+    # One release of Rust, because scripts/api reads rustdoc's JSON, whose format changes.
+    container: rust:1.95-bookworm
     timeout-minutes: 40
     steps:
       - uses: actions/checkout@v4
