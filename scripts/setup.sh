@@ -37,6 +37,13 @@ die() {
     exit 1
 }
 
+# For a script that has set `usage`.
+misuse() {
+    # shellcheck disable=SC2154
+    say "error: $1"$'\n'"$usage"
+    exit 2
+}
+
 has() { command -v "$1" >/dev/null; }
 
 # A value of [workspace.package].
