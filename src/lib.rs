@@ -43,22 +43,12 @@
 //! | send messages of any size to ranks | [`message`], [`group`] |
 //! | manage memory yourself | [`Registration`], [`Sge`], [`QueuePair::post_raw`] |
 
-#[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-struct Readme;
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/performance.md")]
-struct Performance;
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/ethernet.md")]
-struct EthernetGuide;
-
 mod connect;
 mod error;
 mod fallback;
 pub mod group;
+#[cfg(doctest)]
+mod manual;
 mod memory;
 pub mod message;
 mod mlx5;
