@@ -167,7 +167,9 @@ impl MessengerBuilder {
                 Some(path) => Worker::builder(domain).path(path).build()?,
                 None => Worker::new(domain)?,
             };
-            let cq = worker.completion_queue(settings.completions)?;
+            let cq = worker
+                .completion_queue(settings.completions)
+                .map_err(sized_by("`completions`"))?;
             let port = *port;
             Ok(Rail { worker, cq, port })
         });
@@ -175,11 +177,15 @@ impl MessengerBuilder {
         let first = &rails[0].worker;
         let domains = self.rails.into_iter().map(|(domain, _)| domain).collect();
         let cache = Cache::new(domains, settings.cache_entries, settings.cache_bytes);
-        let ring =
-            first.shared_receive_ring(settings.receive_buffers, HEADER + settings.eager_limit)?;
+        let frame = HEADER + settings.eager_limit;
+        let ring = first
+            .shared_receive_ring(settings.receive_buffers, frame)
+            .map_err(sized_by("`receive_buffers` and `eager_limit`"))?;
+        let buffers = BufferPool::new(first, settings.send_buffers, frame)
+            .map_err(sized_by("`send_buffers` and `eager_limit`"))?;
         let hub = Hub {
             unmatched: 0,
-            buffers: BufferPool::new(first, settings.send_buffers, HEADER + settings.eager_limit)?,
+            buffers,
             inbox: Inbox::new(settings.receive_buffers, settings.eager_limit),
             cache: Rc::new(RefCell::new(cache)),
             rails,
@@ -199,5 +205,12 @@ impl MessengerBuilder {
             ring,
             hub,
         })
+    }
+}
+
+fn sized_by(options: &str) -> impl FnOnce(Error) -> Error {
+    move |error| {
+        let kind = error.kind();
+        error.explained(kind, format_args!("a messenger sizes this by {options}"))
     }
 }

@@ -38,10 +38,18 @@ pub(super) mod sealed {
 
 /// Memory that a send owns until it finishes: a `Vec<T>`, `Box<[T]>`, `Rc<[T]>` or `Arc<[T]>` of
 /// plain numbers or of `zerocopy` types, a [`Block`] or an `Rc` of one, or [`Pieces`] of any of these.
+#[diagnostic::on_unimplemented(
+    message = "a transfer cannot own a `{Self}`",
+    note = "pass a `Vec`, a boxed slice or a `Block` by value; or lend a slice to `send`"
+)]
 pub trait Source: sealed::Source {}
 
 /// Memory that a receive owns until it finishes: a [`Source`] that is not shared. Its room is its
 /// length, which the receive does not change.
+#[diagnostic::on_unimplemented(
+    message = "a receive cannot own a `{Self}`",
+    note = "pass a `Vec`, a boxed slice or a `Block` by value; or lend a slice to `receive`"
+)]
 pub trait Target: Source + sealed::Target {}
 
 impl<B: sealed::Source> Source for B {}

@@ -139,6 +139,8 @@ impl<B> fmt::Debug for Transfer<B> {
 }
 
 /// A wait that did not end in success, with its transfer.
+///
+/// That keeps it on its thread. For an error that is `Send`, turn it into a [`MessageError`].
 #[non_exhaustive]
 pub struct Interrupted<B> {
     /// Why. After [`MessageError::TimedOut`] the transfer is still under way.

@@ -222,7 +222,13 @@ fn bad_ranks_and_options_are_refused(lab: &Lab) -> Outcome {
     );
     let huge = small(lab).eager_limit(usize::MAX).build();
     assert_error(huge, ErrorKind::Limit, &["eager_limit"]);
-    assert!(small(lab).receive_buffers(usize::MAX).build().is_err());
+    for (options, name) in [
+        (small(lab).receive_buffers(usize::MAX), "`receive_buffers`"),
+        (small(lab).send_buffers(usize::MAX), "`send_buffers`"),
+        (small(lab).completions(usize::MAX), "`completions`"),
+    ] {
+        assert_error(options.build(), ErrorKind::Limit, &[name]);
+    }
     assert!(net[A].allocate(usize::MAX).is_err());
     Ok(())
 }
