@@ -185,6 +185,7 @@ fn messages(said: &mut Said) -> Outcome {
 
     let group = || Group::builder_with(options.clone()).timeout(NOW);
     said.by(group().from_launcher());
+    said.by(group().join::<&str>(me, &[])?.write(me, 0, &1u64, NOW));
     said.by(group().from_addresses(me, &[LOOPBACK; 2]));
     Ok(())
 }
