@@ -1,18 +1,18 @@
 //! One measuring thread, from making its queues to letting them go.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::Receiver;
 
 use anyhow::{Context, Result, bail, ensure};
-use crossbeam_utils::CachePadded;
 use mlx5_direct::{RemoteRegion, Worker};
 use rustix::thread::{CpuSet, sched_setaffinity};
 use serde::{Deserialize, Serialize};
 
+use super::crew::Crew;
 use super::plan::{Op, Path, Plan};
+use super::samples::Samples;
 use super::session::Side;
 use super::slots::{Layout, Slots};
-use super::traffic::{Samples, Traffic};
+use super::traffic::Traffic;
 use crate::channel::{self, Channel};
 
 /// With this much inline, a WQE of any transport still fits one BlueFlame write of 256 bytes.
@@ -40,35 +40,6 @@ pub struct Run<'a> {
     pub role: Role,
     pub size: usize,
     pub path: Path,
-}
-
-/// What the lanes of one side share.
-pub struct Crew {
-    pub dismissed: AtomicBool,
-    /// How many times a lane has come to a starting line.
-    pub at_start: AtomicUsize,
-    pub requests_done: Vec<CachePadded<AtomicU64>>,
-}
-
-impl Crew {
-    pub fn new(lanes: usize) -> Self {
-        Self {
-            dismissed: AtomicBool::new(false),
-            at_start: AtomicUsize::new(0),
-            requests_done: (0..lanes).map(|_| CachePadded::default()).collect(),
-        }
-    }
-
-    #[inline]
-    pub fn check_wanted(&self) -> Result<()> {
-        ensure!(!self.dismissed.load(Relaxed), "the run was called off");
-        Ok(())
-    }
-
-    pub fn progress(&self) -> u64 {
-        let lanes = self.requests_done.iter();
-        lanes.map(|done| done.load(Relaxed)).sum()
-    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -106,14 +77,10 @@ pub fn work(
         pin_to(core)?;
     }
     let device = &run.side.nic.device;
-    let path = match run.path {
-        Path::Direct => mlx5_direct::Path::Direct,
-        Path::Verbs => mlx5_direct::Path::Verbs,
-    };
     if run.plan.op == Op::Message {
-        return super::message::work(run, path, (crew, index), orders, tell);
+        return super::message::work(run, crew, index, orders, tell);
     }
-    let worker = Worker::builder(device).path(path).build()?;
+    let worker = Worker::builder(device).path(run.path.into()).build()?;
     let layout = Layout::new(run.plan, run.size);
     let inline_up_to = run
         .plan

@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
@@ -10,9 +9,10 @@ use anyhow::{Result, bail, ensure};
 use hdrhistogram::Histogram;
 use mlx5_direct::message::{self, Block, Envelope, MessageError, Messenger, Rank, Transfer};
 
-use super::lane::{Crew, Event, LaneAddress, Order, Role, Run};
+use super::crew::Crew;
+use super::lane::{Event, LaneAddress, Order, Role, Run};
 use super::plan::{Plan, Protocol};
-use super::traffic::{LONGEST_LATENCY, Samples};
+use super::samples::{Samples, latency_histogram};
 use crate::pace::Pace;
 
 pub const EAGER_LIMIT: usize = 4096;
@@ -40,12 +40,12 @@ pub fn default_iterations(usual: u64, sizes: &[usize]) -> u64 {
 /// As [`lane::work`](super::lane::work).
 pub fn work(
     run: &Run,
-    path: mlx5_direct::Path,
-    (crew, index): (&Crew, usize),
+    crew: &Crew,
+    index: usize,
     orders: &Receiver<Order>,
     tell: &dyn Fn(Event),
 ) -> Result<()> {
-    let mut options = Messenger::builder(&run.side.nic.device).path(path);
+    let mut options = Messenger::builder(&run.side.nic.device).path(run.path.into());
     if let Some(port) = run.side.placement.port {
         options = options.port(port);
     }
@@ -70,7 +70,6 @@ pub fn work(
         },
         used: Vec::new(),
         pace: Pace::new(run.side.nic.is_soft),
-        starts: 0,
         messenger,
         run,
         crew,
@@ -97,7 +96,6 @@ struct Traffic<'a> {
     /// The protocols that have carried messages.
     used: Vec<Protocol>,
     pace: Pace,
-    starts: usize,
 }
 
 /// A message that has been started.
@@ -119,7 +117,7 @@ impl Traffic<'_> {
         if plan.measures_latency() {
             let (warmup, measured) = phase(next);
             next = measured.end;
-            let mut histogram = Histogram::new_with_bounds(1, LONGEST_LATENCY, 3)?;
+            let mut histogram = latency_histogram()?;
             self.ping_pong(warmup, &mut histogram)?;
             histogram.reset();
             self.line_up()?;
@@ -162,7 +160,7 @@ impl Traffic<'_> {
                 let sending = self.send(block, number)?;
                 block = self.finish(sending, number)?;
             }
-            self.crew.requests_done[self.index].store(number + 1, Relaxed);
+            self.crew.set_progress(self.index, number + 1);
         }
         self.free.push(block);
         Ok(())
@@ -193,7 +191,7 @@ impl Traffic<'_> {
                 self.check(&block, number)?;
             }
             self.free.push(block);
-            self.crew.requests_done[self.index].store(number + 1, Relaxed);
+            self.crew.set_progress(self.index, number + 1);
         }
         self.insist(None);
         match sends {
@@ -290,16 +288,11 @@ impl Traffic<'_> {
         self.crew.check_wanted()
     }
 
-    /// Waits for the initiator's other lanes, so that all measure at the same time.
     fn line_up(&mut self) -> Result<()> {
-        if self.run.role == Role::Initiator {
-            self.starts += self.run.plan.threads;
-            self.crew.at_start.fetch_add(1, Relaxed);
-            while self.crew.at_start.load(Relaxed) < self.starts {
-                self.idle()?;
-            }
+        match self.run.role {
+            Role::Initiator => self.crew.line_up(|| self.idle()),
+            Role::Responder => Ok(()),
         }
-        Ok(())
     }
 
     /// Each message, lane and direction has bytes of its own, so none passes for another.

@@ -4,6 +4,7 @@
 //! `session` starts one `lane` thread for each of `--threads` and keeps watch over the `peer`.
 
 mod args;
+mod crew;
 mod lane;
 mod message;
 mod peer;
@@ -11,6 +12,7 @@ mod plan;
 mod plot;
 mod process;
 mod report;
+mod samples;
 mod session;
 mod slots;
 mod traffic;

@@ -72,6 +72,15 @@ choices! {
     }
 }
 
+impl From<Path> for mlx5_direct::Path {
+    fn from(path: Path) -> Self {
+        match path {
+            Path::Direct => Self::Direct,
+            Path::Verbs => Self::Verbs,
+        }
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Plan {
     pub op: Op,

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::lane::Run;
 use super::plan::{Op, Path, Plan};
+use super::samples::Samples;
 use super::slots::Layout;
-use super::traffic::Samples;
 use crate::channel::Transport;
 use crate::host::{self, Nic};
 use crate::output;

@@ -1,7 +1,6 @@
 //! One side of a session: it agrees on the plan, and takes the lanes through each run.
 
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread;
 use std::time::Duration;
@@ -10,7 +9,8 @@ use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use mlx5_direct::SetupLink;
 
-use super::lane::{self, Crew, Event, Order, Role, Run};
+use super::crew::Crew;
+use super::lane::{self, Event, Order, Role, Run};
 use super::peer::{Message, Peer};
 use super::plan::{Path, Plan};
 use super::report::{Report, Row};
@@ -154,7 +154,7 @@ impl Lanes<'_> {
 
 impl Drop for Lanes<'_> {
     fn drop(&mut self) {
-        self.crew.dismissed.store(true, Relaxed);
+        self.crew.dismiss();
     }
 }
 

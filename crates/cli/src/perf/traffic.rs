@@ -4,32 +4,19 @@
 //! it returns credit for them in empty messages, so that no message finds it without a receive.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use hdrhistogram::Histogram;
 use mlx5_direct::{RemoteAddress, RemoteRegion, Request, op};
 
-use super::lane::{Crew, Role, Run};
-use super::plan::{Op, Protocol};
+use super::crew::Crew;
+use super::lane::{Role, Run};
+use super::plan::Op;
+use super::samples::{Samples, latency_histogram};
 use super::slots::Slots;
 use crate::channel::{Channel, Transport};
 use crate::pace::Pace;
-
-/// An hour, in nanoseconds.
-pub const LONGEST_LATENCY: u64 = 3_600_000_000_000;
-
-/// What one lane of the initiator measured.
-#[derive(Default)]
-pub struct Samples {
-    /// In nanoseconds.
-    pub latency: Option<Histogram<u64>>,
-    pub streaming: Option<Range<Instant>>,
-    pub inline: bool,
-    /// Those that carried the messages of `perf message`.
-    pub protocols: Vec<Protocol>,
-}
 
 pub struct Traffic<'a> {
     run: &'a Run<'a>,
@@ -44,7 +31,6 @@ pub struct Traffic<'a> {
     /// Every request of this side that is numbered below this has finished.
     finished: u64,
     receives_posted: u64,
-    starts: usize,
 }
 
 impl<'a> Traffic<'a> {
@@ -74,7 +60,6 @@ impl<'a> Traffic<'a> {
             },
             finished: 0,
             receives_posted: 0,
-            starts: 0,
         };
         if traffic.takes_receive {
             (0..layout.depth).try_for_each(|_| traffic.post_receive())?;
@@ -101,7 +86,7 @@ impl<'a> Traffic<'a> {
         if plan.measures_latency() {
             let (warmup, measured) = (take(plan.warmup), take(plan.iters));
             if initiates {
-                let mut histogram = Histogram::new_with_bounds(1, LONGEST_LATENCY, 3)?;
+                let mut histogram = latency_histogram()?;
                 self.one_by_one(warmup, &mut histogram)?;
                 histogram.reset();
                 self.line_up()?;
@@ -243,14 +228,11 @@ impl<'a> Traffic<'a> {
         Ok(())
     }
 
-    /// Gives the lanes of this side a common start.
     fn line_up(&mut self) -> Result<()> {
-        self.starts += self.run.plan.threads;
-        self.crew.at_start.fetch_add(1, Relaxed);
-        while self.crew.at_start.load(Relaxed) < self.starts {
+        self.crew.line_up(|| {
             self.pace.idle();
-            self.crew.check_wanted()?;
-        }
+            self.crew.check_wanted()
+        })?;
         self.pace.progressed();
         Ok(())
     }
@@ -432,7 +414,7 @@ impl<'a> Traffic<'a> {
     #[inline]
     fn progressed(&mut self, requests: u64) -> Result<()> {
         self.pace.progressed();
-        self.crew.requests_done[self.index].store(requests, Relaxed);
+        self.crew.set_progress(self.index, requests);
         self.crew.check_wanted()
     }
 
