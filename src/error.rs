@@ -19,7 +19,7 @@ pub enum ErrorKind {
     Address,
     /// The process may not pin that much memory.
     MemoryLock,
-    /// The process lacks a capability.
+    /// The process lacks a capability, or access to the device.
     Permission,
     /// A size or count is past what the device or the library allows.
     Limit,
@@ -41,6 +41,8 @@ pub enum ErrorKind {
     System,
     /// The peer's program turned down a connection.
     Rejected,
+    /// The time ran out; nothing is known to be wrong with the peer.
+    TimedOut,
 }
 
 /// An error that says which call failed, the likely cause and the remedy.
@@ -123,5 +125,20 @@ impl fmt::Debug for Error {
 impl From<PostError> for Error {
     fn from(error: PostError) -> Self {
         Self::new(ErrorKind::Post, error.to_string())
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match error.kind {
+            ErrorKind::NoDevice => io::ErrorKind::NotFound,
+            ErrorKind::Permission => io::ErrorKind::PermissionDenied,
+            ErrorKind::InvalidInput | ErrorKind::Limit => io::ErrorKind::InvalidInput,
+            ErrorKind::Unsupported => io::ErrorKind::Unsupported,
+            ErrorKind::PeerGarbled => io::ErrorKind::InvalidData,
+            ErrorKind::TimedOut => io::ErrorKind::TimedOut,
+            _ => io::ErrorKind::Other,
+        };
+        Self::new(kind, error)
     }
 }

@@ -41,12 +41,15 @@
 //! | build a request ahead of time | [`Prepared`], [`Trigger`] |
 //! | send and receive Ethernet frames | [`packet`] |
 //! | send messages of any size to ranks | [`message`], [`group`] |
+//! | drive queues that verbs made | [`interop`] |
+//! | move queues to another thread | [`snapshot`] |
 //! | manage memory yourself | [`Registration`], [`Sge`], [`QueuePair::post_raw`] |
 
 mod connect;
 mod error;
 mod fallback;
 pub mod group;
+pub mod interop;
 #[cfg(doctest)]
 mod manual;
 mod memory;
@@ -71,7 +74,7 @@ pub use queue::{
     FallbackReason, FramePayload, Inline, MulticastGroup, Notify, Path, Payload, Poll, Prepared,
     QueuePair, QueuePairBuilder, ReceiveBatch, Refused, Request, SafePayload, SenderAddress,
     SharedReceiveQueue, SharedReceiveQueueBuilder, SharedReceiveRing, Sink, Trigger, Worker,
-    WorkerBuilder, XrcTarget, op, transport,
+    WorkerBuilder, XrcTarget, op, snapshot, transport,
 };
 pub use verbs::{
     AlternatePath, Clock, CqId, Device, DeviceInfo, Event, GidEntry, GidKind, GlobalRoute,

@@ -126,7 +126,7 @@ fn two_workers_write_no_cache_line_in_common() {
     let own = [0, 1].map(|lane| builder(lane).build().unwrap());
     let sharing = [0, 1].map(|lane| {
         builder(lane)
-            .shared_receives(&shared[lane])
+            .shared_receive_queue(&shared[lane])
             .build()
             .unwrap()
     });

@@ -182,7 +182,7 @@ impl Traffic {
         let reliable = || worker.reliable(&cq).send_depth(512).receive_depth(512);
         let mut senders = [(); 2].map(|()| reliable().max_gather(2).build().unwrap());
         let mut receivers =
-            [reliable(), reliable().shared_receives(&shared)].map(|qp| qp.build().unwrap());
+            [reliable(), reliable().shared_receive_queue(&shared)].map(|qp| qp.build().unwrap());
         for (sender, receiver) in senders.iter_mut().zip(&mut receivers) {
             sender.connect(&receiver.endpoint()).unwrap();
             receiver.connect(&sender.endpoint()).unwrap();

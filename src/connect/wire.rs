@@ -101,7 +101,7 @@ impl Endpoint {
             gid_kind: *GID_KINDS
                 .get(usize::from(raw.gid_kind))
                 .ok_or_else(|| bad("kind of GID"))?,
-            mtu: Mtu::from_bytes(raw.mtu_bytes.into()).map_err(|_| bad("MTU"))?,
+            mtu: Mtu::new(raw.mtu_bytes.into()).map_err(|_| bad("MTU"))?,
             reads_served: raw.reads_served,
             qkey: QKey::new(raw.qkey.get()),
             dc_key: DcKey::new(raw.dc_key.get()),

@@ -3,10 +3,10 @@
 use std::ffi::c_int;
 use std::ops::Range;
 
-use super::RECEIVE_BIT;
+use super::{RECEIVE_BIT, status};
 use crate::sys;
 use crate::verbs::Cq;
-use crate::work::{Arrival, Details, Fault, Lid, Notice, QpNumber, Status};
+use crate::work::{Arrival, Details, Fault, Lid, Notice, QpNumber};
 
 const BATCH: usize = 32;
 
@@ -102,11 +102,13 @@ unsafe fn poll_extended(
 fn notice(done: &sys::ibv_wc, timestamp: u64, invalidated: u32) -> Notice {
     let is_receive = done.wr_id & RECEIVE_BIT != 0;
     let fault = (done.status != sys::IBV_WC_SUCCESS).then(|| Fault {
-        status: status(done.status),
+        status: status::from_verbs(done.status),
         vendor_code: done.vendor_err,
     });
     let mut details = Details::bare(QpNumber::new(done.qp_num));
-    details.timestamp = timestamp;
+    if fault.is_none() {
+        (details.timestamp, details.byte_count) = (timestamp, done.byte_len);
+    }
     if is_receive && fault.is_none() {
         let has = |flag: u32| -> bool { done.wc_flags & flag != 0 };
         // SAFETY: both members of the union are a `u32`.
@@ -120,7 +122,7 @@ fn notice(done: &sys::ibv_wc, timestamp: u64, invalidated: u32) -> Notice {
         } else {
             (Arrival::SEND, 0)
         };
-        details.byte_count = done.byte_len;
+        details.path_bits = done.dlid_path_bits;
         details.checksums_valid = has(sys::IBV_WC_IP_CSUM_OK).into();
         details.source_lid = Lid::new(done.slid);
         details.source = done.src_qp & 0xff_ffff
@@ -136,24 +138,5 @@ fn notice(done: &sys::ibv_wc, timestamp: u64, invalidated: u32) -> Notice {
         counter: done.wr_id as u16,
         details,
         fault,
-    }
-}
-
-fn status(status: sys::ibv_wc_status) -> Status {
-    match status {
-        sys::IBV_WC_LOC_LEN_ERR => Status::LocalLength,
-        sys::IBV_WC_LOC_QP_OP_ERR => Status::LocalOperation,
-        sys::IBV_WC_LOC_PROT_ERR => Status::LocalProtection,
-        sys::IBV_WC_WR_FLUSH_ERR => Status::Flushed,
-        sys::IBV_WC_MW_BIND_ERR => Status::WindowBind,
-        sys::IBV_WC_BAD_RESP_ERR => Status::BadResponse,
-        sys::IBV_WC_LOC_ACCESS_ERR => Status::LocalAccess,
-        sys::IBV_WC_REM_INV_REQ_ERR => Status::RemoteInvalidRequest,
-        sys::IBV_WC_REM_ACCESS_ERR => Status::RemoteAccess,
-        sys::IBV_WC_REM_OP_ERR => Status::RemoteOperation,
-        sys::IBV_WC_RETRY_EXC_ERR => Status::RetriesExceeded,
-        sys::IBV_WC_RNR_RETRY_EXC_ERR => Status::ReceiverNotReady,
-        sys::IBV_WC_REM_ABORT_ERR => Status::RemoteAborted,
-        other => Status::Unknown(other as u8),
     }
 }

@@ -8,6 +8,7 @@
 mod cq;
 mod receive;
 mod send;
+pub mod status;
 
 pub use cq::Poller;
 pub use receive::Receiver;

@@ -131,6 +131,24 @@ impl Sender {
         posted(unsafe { (self.post_send)(self.qp, first, refused.as_mut_ptr()) })
     }
 
+    /// Posts the program's own `request`, without the rest of its list, under `counter`.
+    ///
+    /// # Safety
+    /// As for `ibv_post_send`. No chain waits.
+    pub unsafe fn post_verbatim(
+        &self,
+        request: *const sys::ibv_send_wr,
+        counter: u64,
+    ) -> Result<(), PostError> {
+        // SAFETY: passed on from the caller, who need not have written the fields that do not apply.
+        unsafe {
+            let mut copy = request.cast::<MaybeUninit<sys::ibv_send_wr>>().read();
+            let copy = copy.as_mut_ptr();
+            ((*copy).wr_id, (*copy).next) = (counter, ptr::null_mut());
+            self.submit(copy)
+        }
+    }
+
     /// Posts a request whose payload is one piece, or with `inline` one run of bytes.
     ///
     /// # Safety

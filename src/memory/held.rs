@@ -90,6 +90,15 @@ impl RawHeld {
     /// Marks a record that has no request.
     pub const VACANT: Self = Self(ptr::without_provenance_mut(TAG_BITS));
 
+    /// As a plain number, for a snapshot.
+    pub fn to_word(self) -> u64 {
+        self.0.expose_provenance() as u64
+    }
+
+    pub fn from_word(word: u64) -> Self {
+        Self(ptr::with_exposed_provenance_mut(word as usize))
+    }
+
     #[inline(always)]
     fn tag(self) -> usize {
         self.0.addr() & TAG_BITS

@@ -106,7 +106,8 @@ impl From<MessageError> for Error {
                 cause: Loss::Garbled(_),
                 ..
             } => ErrorKind::PeerGarbled,
-            TimedOut | Lost { .. } => ErrorKind::PeerUnreachable,
+            TimedOut => ErrorKind::TimedOut,
+            Lost { .. } => ErrorKind::PeerUnreachable,
             TooSmall { .. } | TooLongForEager { .. } => ErrorKind::Limit,
             OutOfRange { .. } | NoSuchPeer(_) => ErrorKind::InvalidInput,
             Discarded(_) | Withdrawn(_) | Dropped => ErrorKind::Completion,

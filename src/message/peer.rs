@@ -131,7 +131,7 @@ impl Peer {
         let qps = hub.rails.iter().enumerate().map(|(index, rail)| {
             let mut qp = rail.worker.reliable(&rail.cq);
             qp = match index {
-                0 => qp.receive_ring(ring),
+                0 => qp.shared_receive_ring(ring),
                 _ => qp.receive_depth(0).max_inline(0),
             };
             if let Some(port) = rail.port {

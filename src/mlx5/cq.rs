@@ -1,15 +1,18 @@
 //! The completion ring.
 
 use std::cell::Cell;
-use std::ptr;
+use std::{ptr, slice};
 
 use zerocopy::byteorder::big_endian::U32;
 
-use super::barrier;
 use super::cqe::{Cqe, Mark, OWNER};
+use super::{Extent, barrier};
 
 /// Where in the UAR page a completion queue is armed.
 pub const ARM_OFFSET: usize = 0x20;
+
+/// The last byte of every entry, as libmlx5 makes it.
+const FRESH: u8 = 0xf0;
 
 /// A short CQE: a hash, then the byte count.
 type MiniCqe = [U32; 2];
@@ -41,19 +44,64 @@ pub struct CqRing {
 
 impl CqRing {
     /// # Safety
-    /// `start` is a ring of `count` entries, a power of two, of `stride` bytes, that the device has
-    /// not yet written. `record` is its doorbell record and `uar` its UAR page. All stay valid while
-    /// this is used, and nothing else in the process writes the first two.
-    pub unsafe fn new(
-        start: *mut u8,
-        count: usize,
-        stride: usize,
-        record: *mut u32,
-        uar: *mut u8,
-        number: u32,
-    ) -> Self {
+    /// `ring` has a power of two of entries, of 64 or 128 bytes, that the device has not yet written.
+    /// `uar` is its UAR page. All stay valid while this is used, and nothing else in the process
+    /// writes the entries or the record.
+    pub unsafe fn new(ring: Extent, uar: *mut u8, number: u32) -> Self {
+        // SAFETY: the loop below makes the ring what it has to be.
+        let ring = unsafe { Self::resume(ring, uar, number, 0) };
+        // With the owner bit of the second lap in every fresh slot, that bit alone tells "empty".
+        for position in 0..ring.count as u64 {
+            // SAFETY: a slot of the ring, which the device has not been told to write.
+            unsafe { ring.slot(position).write(Cqe::marked(Mark::Skip, OWNER)) };
+        }
+        barrier::to_device();
+        ring
+    }
+
+    /// Takes over a ring that libmlx5 has just made, or that was [parked](Self::park). Gives the count
+    /// of its wake-ups as well, or `None` if anything else has used it.
+    ///
+    /// # Safety
+    /// As for [`new`](Self::new), but the device may have written the ring if it is no longer doing so.
+    pub unsafe fn take_over(extent: Extent, uar: *mut u8, number: u32) -> Option<(Self, u32)> {
+        // SAFETY: the first entry and the consumer index, and the caller vouches for the rest.
+        unsafe {
+            let start = Self::resume(extent, uar, number, 0);
+            let first = start.first.read_volatile();
+            if first.op_own == FRESH && extent.record.read_volatile() == 0 {
+                return Some((Self::new(extent, uar, number), 0));
+            }
+            let (consumed, wakeups) = first.parked_counts()?;
+            let ring = Self::resume(extent, uar, number, consumed);
+            ring.peek().is_none().then_some((ring, wakeups))
+        }
+    }
+
+    /// Discards what is left, and notes its place in the first entry, which libmlx5 takes for an empty
+    /// one. No queue completes on it now.
+    pub fn park(&self, wakeups: u32) {
+        while self.at(self.consumed()).is_some() {
+            self.advance();
+        }
+        self.publish();
+        let (consumed, lap) = (self.consumed(), self.count as u64);
+        let stale_owner = self.owner_at(consumed.next_multiple_of(lap)) ^ OWNER;
+        // SAFETY: the first slot of the ring, which the device is not writing.
+        unsafe {
+            self.first
+                .write(Cqe::parked(consumed, wakeups, stale_owner))
+        };
+    }
+
+    /// Carries on where another left off, which had taken `consumed` entries.
+    ///
+    /// # Safety
+    /// As for [`new`](Self::new), which has been called on the ring.
+    pub unsafe fn resume(ring: Extent, uar: *mut u8, number: u32, consumed: u64) -> Self {
+        let Extent { count, stride, .. } = ring;
         // In a 128-byte entry the CQE is the second half.
-        let first = start.wrapping_add(stride - size_of::<Cqe>()).cast::<Cqe>();
+        let first: *mut Cqe = ring.start.wrapping_add(stride - size_of::<Cqe>()).cast();
         let ring = Self {
             next: Cell::new(first),
             owner: Cell::new(0),
@@ -61,18 +109,39 @@ impl CqRing {
             end: first.wrapping_byte_add(count * stride),
             first,
             count,
-            lap_start: Cell::new(0),
-            record: record.cast(),
+            lap_start: Cell::new(consumed & !(count as u64 - 1)),
+            record: ring.record.cast(),
             arm_register: uar.wrapping_add(ARM_OFFSET).cast(),
             number,
         };
-        // With the owner bit of the second lap in every fresh slot, that bit alone tells "empty".
-        for position in 0..count as u64 {
-            // SAFETY: a slot of the ring, which the device has not been told to write.
-            unsafe { ring.slot(position).write(Cqe::marked(Mark::Skip, OWNER)) };
-        }
-        barrier::to_device();
+        ring.next.set(ring.slot(consumed));
+        ring.owner.set(ring.owner_at(consumed));
         ring
+    }
+
+    /// What it was made with.
+    pub fn whereabouts(&self) -> (Extent, *mut u8, u32) {
+        let ring = Extent {
+            start: self
+                .first
+                .wrapping_byte_sub(self.stride - size_of::<Cqe>())
+                .cast(),
+            count: self.count,
+            stride: self.stride,
+            record: self.record.cast(),
+        };
+        let uar = self.arm_register.wrapping_byte_sub(ARM_OFFSET).cast();
+        (ring, uar, self.number)
+    }
+
+    /// Makes it empty for good, without a look at its memory.
+    ///
+    /// # Safety
+    /// Only [`peek`](Self::peek) is called on it afterwards.
+    pub unsafe fn let_go(&self) {
+        static NEVER: Cqe = Cqe::marked(Mark::Skip, OWNER);
+        self.next.set(ptr::from_ref(&NEVER).cast_mut());
+        self.owner.set(0);
     }
 
     /// A ring that is never empty and never plain, so that every poll takes the general path.
@@ -110,7 +179,9 @@ impl CqRing {
             barrier::from_device();
             // Field by field, so that the compiler drops the loads that the caller has no use for.
             Some(Cqe {
-                unused_head: [0; 22],
+                unused_head: [0; 17],
+                path: (*slot).path,
+                unused_reserved: [0; 4],
                 source_lid: (*slot).source_lid,
                 source: (*slot).source,
                 checks: (*slot).checks,
@@ -166,8 +237,10 @@ impl CqRing {
     /// How many CQEs have been consumed in all.
     #[inline]
     pub fn consumed(&self) -> u64 {
-        let bytes = self.next.get().addr() - self.first.addr();
-        self.lap_start.get() + (bytes >> self.stride.trailing_zeros()) as u64
+        let bytes = self.next.get().addr().wrapping_sub(self.first.addr());
+        self.lap_start
+            .get()
+            .wrapping_add((bytes >> self.stride.trailing_zeros()) as u64)
     }
 
     fn slot(&self, position: u64) -> *mut Cqe {
@@ -193,6 +266,28 @@ impl CqRing {
         } else {
             cqe
         })
+    }
+
+    /// The payload that the device put in the ring with `peeked`, if it did.
+    ///
+    /// # Safety
+    /// `peeked` is from this ring, and has not been moved past while the result is used.
+    #[inline(always)]
+    pub unsafe fn payload(&self, peeked: &Peeked) -> Option<&[u8]> {
+        let (before, len) = peeked.cqe.scattered()?;
+        // SAFETY: those bytes are inside the entry, which the device leaves until it is published.
+        (before < self.stride)
+            .then(|| unsafe { slice::from_raw_parts(peeked.slot.cast::<u8>().sub(before), len) })
+    }
+
+    /// As [`payload`](Self::payload).
+    ///
+    /// # Safety
+    /// The CQE at `position` is neither moved past nor marked while the result is used.
+    pub unsafe fn payload_at(&self, position: u64) -> Option<&[u8]> {
+        let (cqe, slot) = (self.at(position)?, self.slot(position));
+        // SAFETY: passed on from the caller.
+        unsafe { self.payload(&Peeked { cqe, slot }) }
     }
 
     /// Rewrites a compressed run as ordinary CQEs, in the slots that it covers, and gives the first.

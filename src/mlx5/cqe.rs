@@ -5,11 +5,14 @@
 use zerocopy::byteorder::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::work::{Arrival, Details, Fault, Lid, Notice, QpNumber, Status};
+use super::wqe;
+use crate::work::{Arrival, Details, Fault, Lid, Notice, Opcode, QpNumber, Status};
 
 pub const OWNER: u8 = 0x01;
 const SOLICITED: u8 = 0x02;
 const FORMAT: u8 = 0x0c;
+const SCATTERED_32: u8 = 0x04;
+const SCATTERED_64: u8 = 0x08;
 const COMPRESSED: u8 = 0x0c;
 
 const IP_AND_TRANSPORT_OK: u8 = 0x06;
@@ -19,6 +22,8 @@ const SEND_ERROR: u8 = 13;
 const RECEIVE_ERROR: u8 = 14;
 /// The device never writes this opcode, so the engine has it for its marks.
 const INVALID: u8 = 15;
+/// In the place of a [`Mark`].
+const PARKED: u8 = 0x70;
 
 /// A queue pair's number and a WQE's opcode as a CQE has them, which is cheaper to compare than to
 /// take apart.
@@ -49,7 +54,9 @@ pub enum Mark {
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C, align(8))]
 pub struct Cqe {
-    pub(super) unused_head: [u8; 22],
+    pub(super) unused_head: [u8; 17],
+    pub(super) path: u8,
+    pub(super) unused_reserved: [u8; 4],
     pub(super) source_lid: U16,
     pub(super) source: U32,
     /// Of an Ethernet frame: which of its headers are sound.
@@ -76,6 +83,21 @@ impl Cqe {
         zerocopy::transmute!(bytes)
     }
 
+    /// An empty entry that keeps the place of a ring whose driver has gone.
+    pub(super) fn parked(consumed: u64, wakeups: u32, owner: u8) -> Self {
+        Self {
+            signature: PARKED,
+            timestamp: consumed.into(),
+            byte_count: wakeups.into(),
+            ..Self::marked(Mark::Skip, owner)
+        }
+    }
+
+    pub(super) fn parked_counts(&self) -> Option<(u64, u32)> {
+        (self.opcode() == INVALID && self.signature == PARKED)
+            .then(|| (self.timestamp.get(), self.byte_count.get()))
+    }
+
     #[inline(always)]
     fn opcode(&self) -> u8 {
         self.op_own >> 4
@@ -98,6 +120,44 @@ impl Cqe {
     #[inline(always)]
     pub fn is_plain_message(&self) -> bool {
         self.op_own & !(OWNER | SOLICITED) == Arrival::SEND.0 << 4
+    }
+
+    /// A receive that succeeded, and whose payload is in the CQE or the 64 bytes before it.
+    #[inline(always)]
+    pub fn is_scattered_receive(&self) -> bool {
+        self.scattered().is_some() && self.opcode() != SEND_DONE
+    }
+
+    /// If the payload is in the ring: how many bytes before the CQE it begins, and its length.
+    #[inline(always)]
+    pub(super) fn scattered(&self) -> Option<(usize, usize)> {
+        let (before, room) = match self.op_own & FORMAT {
+            _ if self.opcode() > Arrival::SEND_INVALIDATE.0 => return None,
+            SCATTERED_32 => (0, 32),
+            SCATTERED_64 => (64, 64),
+            _ => return None,
+        };
+        // A requester's byte count holds only for a read. An atomic's result is one word.
+        let len = match self.opcode() == SEND_DONE && self.qp as u8 != wqe::opcode(Opcode::Read) {
+            true => 8,
+            false => self.byte_count.get() as usize,
+        };
+        Some((before, len.min(room)))
+    }
+
+    /// Blanks the fields that a payload inside the CQE lies over.
+    #[inline(always)]
+    pub fn without_payload(&self) -> Self {
+        match self.op_own & FORMAT {
+            SCATTERED_32 => Self {
+                path: 0,
+                source_lid: 0.into(),
+                source: 0.into(),
+                checks: 0,
+                ..*self
+            },
+            _ => *self,
+        }
     }
 
     pub fn mark(&self) -> Option<Mark> {
@@ -146,6 +206,7 @@ impl Cqe {
             immediate: self.immediate.get(),
             source: self.source.get(),
             source_lid: Lid::new(self.source_lid.get()),
+            path_bits: self.path & 0x7f,
             timestamp: self.timestamp.get(),
             checksums_valid: (self.checks & IP_AND_TRANSPORT_OK == IP_AND_TRANSPORT_OK).into(),
         }
@@ -166,7 +227,7 @@ impl Cqe {
             counter: self.counter(),
             details: match failed {
                 true => Details::bare(self.qp_key().number()),
-                false => self.details(is_receive),
+                false => self.without_payload().details(is_receive),
             },
             fault: failed.then(|| self.fault()),
         })

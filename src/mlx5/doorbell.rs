@@ -42,7 +42,7 @@ impl Doorbell {
     ///
     /// # Safety
     /// `register` stays mapped while this is rung, and has two halves of `half_bytes`, or eight
-    /// bytes if that is zero. With BlueFlame, nothing else writes it.
+    /// bytes if that is zero. If it `copies`, nothing else writes it.
     pub unsafe fn new(register: *mut u64, half_bytes: usize, copies: bool) -> Self {
         let other_half = register.addr() ^ (register.addr() + half_bytes);
         Self {
@@ -55,6 +55,25 @@ impl Doorbell {
 
     pub fn register(&self) -> *mut u64 {
         self.register
+    }
+
+    /// What it was made with, as far as that matters.
+    pub fn shape(&self) -> (usize, bool) {
+        let half_bytes = (self.register.addr() ^ self.other_half) - self.register.addr();
+        (half_bytes, self.copies)
+    }
+
+    pub fn is_on_second_half(&self) -> bool {
+        self.next_half.get() != self.register
+    }
+
+    /// Takes over the turn of an earlier user of the register.
+    #[must_use]
+    pub fn turned(self, is_on_second_half: bool) -> Self {
+        let turn = self.other_half * usize::from(is_on_second_half);
+        self.next_half
+            .set(self.register.map_addr(|first| first ^ turn));
+        self
     }
 
     /// Whether a WQE of so many blocks is copied whole.

@@ -36,7 +36,7 @@ pub unsafe fn frame(
     match contents {
         Contents::Inline(bytes) => inline::after::<FRAME_LEAD>(lead(len, checksums), bytes, put),
         Contents::Gathered(parts) => {
-            inline::parts_after(lead(len, checksums), FRAME_LEAD, parts, put)
+            inline::parts_after(lead(len, checksums), FRAME_LEAD, parts.iter().copied(), put)
         }
         Contents::Registered(mut pieces) => {
             let Some(piece) = pieces.next() else { return };

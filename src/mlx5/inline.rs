@@ -46,6 +46,25 @@ pub fn contiguous(bytes: &[u8], put: impl FnMut(Segment)) {
     }
 }
 
+/// The most bytes that fit in so many segments.
+pub const fn room_in(segments: usize) -> usize {
+    16 * segments - COUNT_BYTES
+}
+
+/// The one segment of from 1 to 12 bytes.
+#[inline(always)]
+pub fn one_segment(bytes: &[u8]) -> Segment {
+    segment(count(bytes.len() as u32) | load(bytes) << (8 * COUNT_BYTES))
+}
+
+/// The two segments of from 13 to 28 bytes.
+#[inline(always)]
+pub fn two_segments(bytes: &[u8]) -> [Segment; 2] {
+    let (head, tail) = bytes.split_at(room_in(1));
+    let first = count(bytes.len() as u32) | load(head) << (8 * COUNT_BYTES);
+    [segment(first), segment(load(tail))]
+}
+
 /// Gives the `LEAD` bytes of `lead`, then `bytes`.
 #[inline(always)]
 pub fn after<const LEAD: usize>(lead: u128, bytes: &[u8], mut put: impl FnMut(Segment)) {
@@ -62,7 +81,7 @@ pub fn after<const LEAD: usize>(lead: u128, bytes: &[u8], mut put: impl FnMut(Se
 
 /// `len` is the sum of the parts' lengths.
 #[inline]
-pub fn gathered(parts: &[&[u8]], len: u32, put: impl FnMut(Segment)) {
+pub fn gathered<'a>(parts: impl Iterator<Item = &'a [u8]>, len: u32, put: impl FnMut(Segment)) {
     if len != 0 {
         parts_after(count(len), COUNT_BYTES, parts, put);
     }
@@ -70,9 +89,14 @@ pub fn gathered(parts: &[&[u8]], len: u32, put: impl FnMut(Segment)) {
 
 /// Gives the first `lead_len` bytes of `lead`, which are fewer than 16, then the parts.
 #[inline]
-pub fn parts_after(lead: u128, lead_len: usize, parts: &[&[u8]], mut put: impl FnMut(Segment)) {
+pub fn parts_after<'a>(
+    lead: u128,
+    lead_len: usize,
+    parts: impl Iterator<Item = &'a [u8]>,
+    mut put: impl FnMut(Segment),
+) {
     let (mut pending, mut filled) = (lead, lead_len);
-    for mut part in parts.iter().copied() {
+    for mut part in parts {
         while !part.is_empty() {
             let (taken, rest) = part.split_at(part.len().min(16 - filled));
             pending |= load(taken) << (8 * filled);

@@ -1,8 +1,8 @@
 //! The receive ring of a queue pair.
 
-use super::barrier;
 use super::doorbell::RecordWord;
 use super::wqe::{self, Segment};
+use super::{Extent, barrier, scatter};
 use crate::work::{Place, Sge, Wrap};
 
 /// The memory of a receive queue. Its owner counts what is in it.
@@ -16,14 +16,23 @@ pub struct ReceiveRing {
 
 impl ReceiveRing {
     /// # Safety
-    /// `start` is a ring of `count` WQEs, a power of two, of `stride_bytes` each, and `record` its
-    /// receive doorbell record. Both stay valid while this is used, and only it writes them.
-    pub unsafe fn new(start: *mut u8, count: usize, stride_bytes: usize, record: *mut u32) -> Self {
+    /// `ring` has a power of two of WQEs, and its record is the receive queue's. Both stay valid
+    /// while this is used, and only it writes them.
+    pub unsafe fn new(ring: Extent) -> Self {
         Self {
-            segments: start.cast(),
-            wrap: Wrap::new(count),
-            stride: stride_bytes / size_of::<Segment>(),
-            record,
+            segments: ring.start.cast(),
+            wrap: Wrap::new(ring.count),
+            stride: ring.stride / size_of::<Segment>(),
+            record: ring.record,
+        }
+    }
+
+    pub fn extent(&self) -> Extent {
+        Extent {
+            start: self.segments.cast(),
+            count: self.wrap.len(),
+            stride: self.stride * size_of::<Segment>(),
+            record: self.record,
         }
     }
 
@@ -46,9 +55,27 @@ impl ReceiveRing {
 
     #[inline]
     pub fn write(&self, counter: u64, pieces: impl Iterator<Item = Sge>) {
+        // SAFETY: a WQE is `stride` segments inside the ring.
+        unsafe { write_list(self.wqe(counter), self.stride, pieces) };
+    }
+
+    #[inline(always)]
+    fn wqe(&self, counter: u64) -> *mut Segment {
         let slot = counter as usize & (self.wrap.len() - 1);
-        // SAFETY: the WQE at a slot is `stride` segments inside the ring.
-        unsafe { write_list(self.segments.add(slot * self.stride), self.stride, pieces) };
+        self.segments.wrapping_add(slot * self.stride)
+    }
+
+    /// See [`scatter::fill`].
+    ///
+    /// # Safety
+    /// The receive at `counter` is posted, and the CPU may write its buffers.
+    #[inline(always)]
+    pub unsafe fn fill(&self, counter: u64, payload: &[u8]) -> bool {
+        // SAFETY: a WQE is `stride` segments inside the ring, and the caller vouches for the rest.
+        unsafe {
+            let list = (0..self.stride).map(|index| self.wqe(counter).add(index).read());
+            scatter::fill(list, payload)
+        }
     }
 
     /// # Safety

@@ -5,8 +5,10 @@ use std::rc::Rc;
 use super::doorbell::{Block, Doorbell, RecordWord, copy_lanes, copy_words};
 use super::lane::{Lane, lane};
 use super::wqe::{self, Control, QpField, SEGMENTS_PER_BLOCK, Segment};
-use super::{ethernet, inline};
-use crate::work::{Contents, Data, Flags, Opcode, Place, QpNumber, Shape, Size, Work, Wrap};
+use super::{Extent, ethernet, inline, scatter};
+use crate::work::{
+    Contents, Data, Flags, Opcode, Place, QpNumber, Shape, Size, WindowChange, Work, Wrap,
+};
 
 /// The memory of a send queue. Its owner counts what is in it.
 ///
@@ -22,22 +24,50 @@ pub struct SendRing {
 
 impl SendRing {
     /// # Safety
-    /// `blocks` is a ring of `count` blocks, a power of two, and `record` its send doorbell record.
-    /// Both stay valid while this is used, and only it writes them.
-    pub unsafe fn new(
-        blocks: *mut u8,
-        count: usize,
-        record: *mut u32,
-        qp: QpNumber,
-        doorbell: Rc<Doorbell>,
-    ) -> Self {
+    /// `ring` has a power of two of blocks, and its record is the send queue's. Both stay valid
+    /// while this is used, and only it writes them.
+    pub unsafe fn new(ring: Extent, qp: QpNumber, doorbell: Rc<Doorbell>) -> Self {
         Self {
-            blocks: blocks.cast(),
-            wrap: Wrap::new(count),
-            end: blocks.wrapping_add(count * wqe::BLOCK_BYTES).cast(),
+            blocks: ring.start.cast(),
+            wrap: Wrap::new(ring.count),
+            end: ring
+                .start
+                .wrapping_add(ring.count * wqe::BLOCK_BYTES)
+                .cast(),
             qp: QpField::new(qp),
-            record,
+            record: ring.record,
             doorbell,
+        }
+    }
+
+    pub fn extent(&self) -> Extent {
+        Extent {
+            start: self.blocks.cast(),
+            count: self.wrap.len(),
+            stride: wqe::BLOCK_BYTES,
+            record: self.record,
+        }
+    }
+
+    pub fn doorbell(&self) -> &Doorbell {
+        &self.doorbell
+    }
+
+    /// See [`scatter::fill`]. The list follows the first `head` segments of the WQE at `counter`.
+    ///
+    /// # Safety
+    /// That WQE is a read or an atomic under way, and the CPU may write its buffers.
+    pub unsafe fn fill(&self, counter: u64, head: usize, payload: &[u8]) -> bool {
+        let segment = |index: usize| -> *mut Segment {
+            let block = self.block(counter + (index / SEGMENTS_PER_BLOCK) as u64);
+            block
+                .cast::<Segment>()
+                .wrapping_add(index % SEGMENTS_PER_BLOCK)
+        };
+        // SAFETY: each segment is inside a block of the ring, and the caller vouches for the rest.
+        unsafe {
+            let list = (head..self.segments_at(counter)).map(|index| segment(index).read());
+            scatter::fill(list, payload)
         }
     }
 
@@ -186,6 +216,20 @@ impl WqeWriter<'_> {
         self.segments += 1;
     }
 
+    /// Writes the whole WQE that makes `change` on the queue pair `qp`.
+    pub fn window(&mut self, change: &WindowChange, qp: QpNumber, flags: Flags) {
+        let segments = wqe::window_segments(change);
+        self.control(Control {
+            opcode: wqe::UMR_OPCODE,
+            segments,
+            flags,
+            immediate: change.current_key.big_endian(),
+        });
+        for &segment in &wqe::window(change, qp)[..segments - 1] {
+            self.put(segment);
+        }
+    }
+
     /// Rings for this WQE alone. It is at its best when the size is known at compile time.
     ///
     /// # Safety
@@ -279,7 +323,9 @@ impl<D: Data> Wqe<'_, D> {
         }
         match self.data.contents() {
             Contents::Inline(bytes) => inline::contiguous(bytes, put),
-            Contents::Gathered(parts) => inline::gathered(parts, self.size.bytes, put),
+            Contents::Gathered(parts) => {
+                inline::gathered(parts.iter().copied(), self.size.bytes, put)
+            }
             Contents::Registered(pieces) => {
                 for piece in pieces {
                     put(wqe::data(piece));

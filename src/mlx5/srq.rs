@@ -4,6 +4,7 @@ use std::cell::Cell;
 
 use super::receive::{publish, write_list};
 use super::wqe::{self, Segment};
+use super::{Extent, scatter};
 use crate::work::Sge;
 
 /// Where a WQE's first segment has the index of the next.
@@ -22,18 +23,46 @@ pub struct SharedRing {
 }
 
 impl SharedRing {
+    /// The free list of a ring that was never posted to runs from its first WQE to its last.
+    ///
     /// # Safety
-    /// `start` is `count` WQEs, a power of two, of `stride_bytes` each and at least two segments,
-    /// linked in order and never posted; `record` is their doorbell record. Both stay valid while
-    /// this is used, and only it writes them.
-    pub unsafe fn new(start: *mut u8, count: usize, stride_bytes: usize, record: *mut u32) -> Self {
+    /// `ring` has a power of two of WQEs, of at least two segments, and those from `head` to `tail`
+    /// are linked and not posted. It stays valid while this is used, and only this writes it.
+    pub unsafe fn new(ring: Extent, (head, tail): (usize, usize)) -> Self {
         Self {
-            segments: start.cast(),
-            mask: count - 1,
-            stride: stride_bytes / size_of::<Segment>(),
-            record,
-            head: Cell::new(0),
-            tail: Cell::new(count - 1),
+            segments: ring.start.cast(),
+            mask: ring.count - 1,
+            stride: ring.stride / size_of::<Segment>(),
+            record: ring.record,
+            head: Cell::new(head),
+            tail: Cell::new(tail),
+        }
+    }
+
+    pub fn extent(&self) -> Extent {
+        Extent {
+            start: self.segments.cast(),
+            count: self.mask + 1,
+            stride: self.stride * size_of::<Segment>(),
+            record: self.record,
+        }
+    }
+
+    /// The head and the tail of the free list.
+    pub fn ends(&self) -> (usize, usize) {
+        (self.head.get(), self.tail.get())
+    }
+
+    /// See [`scatter::fill`].
+    ///
+    /// # Safety
+    /// The receive in `slot` is posted, and the CPU may write its buffers.
+    #[inline(always)]
+    pub unsafe fn fill(&self, slot: usize, payload: &[u8]) -> bool {
+        // SAFETY: the list follows the WQE's first segment, and the caller vouches for the rest.
+        unsafe {
+            let list = (1..self.stride).map(|index| self.wqe(slot).add(index).read());
+            scatter::fill(list, payload)
         }
     }
 

@@ -10,6 +10,7 @@ mod send;
 use fastrand::Rng;
 use memmap2::MmapMut;
 
+use super::Extent;
 use crate::sys::{C_DATA_ADDRESS, C_DATA_COUNT, C_DATA_KEY};
 use crate::work::{Address, LocalKey, Sge};
 
@@ -38,6 +39,16 @@ impl Guarded {
             start: first.wrapping_add(end - len),
             len,
             _mapping: mapping,
+        }
+    }
+
+    /// All of it as a ring of `count` entries.
+    fn ring(&self, count: usize, record: &Self) -> Extent {
+        Extent {
+            start: self.start,
+            count,
+            stride: self.len / count,
+            record: record.start.cast(),
         }
     }
 

@@ -5,30 +5,31 @@ use std::marker::PhantomData;
 use std::rc::Rc;
 
 use super::connection::{Connection, Identity, random_word};
-use super::core::{CqCore, QpCore, QpSizes, ReceiveQueue};
+use super::core::{CqCore, DEEPEST, Enrolled, QpSizes, ReceiveQueue, SendSpec, WorkerCore};
 use super::transport::{Datagram, DcTarget, Ethernet, Receives, Reliable, Sends, Transport};
-use super::worker::WorkerCore;
+use super::worker::check_on;
 use super::{
     CompletionQueue, ConnectOptions, QueuePair, SharedReceiveQueue, SharedReceiveRing, Worker,
 };
 use crate::error::{Error, ErrorKind, Result};
-use crate::verbs::{Device, Qp, QpCapacity, QpKind, QpSpec};
+use crate::verbs::{Device, Qp, QpCapacity, QpKind, QpSpec, ThreadDomain};
 use crate::work::{DcKey, GidIndex, Limits, PortNumber, QKey};
 
 /// What is tried when the user has not chosen: some devices take little inline, or nothing.
 const DEFAULT_INLINE: [usize; 3] = [64, 32, 0];
 /// The longest frame whose WQE still goes through BlueFlame.
 const DEFAULT_INLINE_FRAME: usize = 226;
-const DEFAULT_QKEY: QKey = QKey::new(0x1111_1111);
-/// The 16-bit ring counters must be able to tell every request that is under way apart.
-const DEEPEST: usize = 1 << 15;
+pub(super) const DEFAULT_QKEY: QKey = QKey::new(0x1111_1111);
 /// With its header, more would not fit the six bits of a WQE's size.
-const MOST_INLINE: usize = 892;
+pub(super) const MOST_INLINE: usize = 892;
+/// Seven segments may come before the list.
+pub(super) const MOST_PIECES: usize = crate::mlx5::wqe::MOST_SEGMENTS - 7;
 
 /// The options of a [`QueuePair`] of the transport `T`. Each has a working default.
 #[must_use]
 pub struct QueuePairBuilder<T> {
     worker: Rc<WorkerCore>,
+    domain: ThreadDomain,
     send_cq: Rc<CqCore>,
     receive_cq: Rc<CqCore>,
     shared: Option<Rc<ReceiveQueue>>,
@@ -52,6 +53,7 @@ impl<T: Transport> QueuePairBuilder<T> {
     pub(super) fn new(worker: &Worker, cq: &Rc<CqCore>) -> Self {
         Self {
             worker: worker.core.clone(),
+            domain: worker.domain.clone(),
             send_cq: cq.clone(),
             receive_cq: cq.clone(),
             shared: None,
@@ -104,11 +106,11 @@ impl<T: Transport> QueuePairBuilder<T> {
     /// connected; the others are ready at once.
     pub fn build(self) -> Result<QueuePair<T>> {
         self.check()?;
-        let context = self.worker.domain.protection().context();
+        let context = self.domain.protection().context();
         let identity = Identity {
             local: match (&self.interface, self.port) {
                 (Some((device, _)), Some(port)) => {
-                    self.worker.check_on(device)?;
+                    check_on(&self.domain, device)?;
                     context.ethernet_port(port)?
                 }
                 _ => context.local_port(self.port, self.gid_index)?,
@@ -128,28 +130,34 @@ impl<T: Transport> QueuePairBuilder<T> {
             (_, Some((_, longest_frame))) => *longest_frame,
             _ => port.max_message_bytes.min(i32::MAX as usize),
         };
+        let mut connection = Connection::new(qp, identity);
+        connection.start()?;
         let sizes = QpSizes {
-            send_depth: (granted.max_send_wr as usize).min(DEEPEST) * usize::from(Self::sends()),
+            send: SendSpec {
+                qp: connection.qp.number(),
+                kind: T::KIND,
+                domain: self.worker.domain,
+                depth: (granted.max_send_wr as usize).min(DEEPEST) * usize::from(Self::sends()),
+                limits: Limits {
+                    inline_bytes: inline.min(message_bytes) as u32,
+                    message_bytes: message_bytes as u32,
+                    pieces: self.max_gather as u32,
+                },
+                signals_all: false,
+            },
             receive_depth: (granted.max_recv_wr as usize).min(DEEPEST)
                 * usize::from(self.own_receives() > 0),
             scatter: self.max_scatter,
-            limits: Limits {
-                inline_bytes: inline.min(message_bytes) as u32,
-                message_bytes: message_bytes as u32,
-                pieces: self.max_gather as u32,
-            },
+            has_private_doorbell: self.domain.is_private(),
         };
-        let mut connection = Connection::new(qp, identity);
-        let core = connection.start().and_then(|()| {
-            QpCore::new(
-                &connection.qp,
-                &sizes,
-                self.send_cq,
-                self.receive_cq,
-                self.shared.clone(),
-            )
-        });
-        Ok(QueuePair::new(core?, connection))
+        Enrolled::assemble(
+            connection,
+            &sizes,
+            self.send_cq,
+            self.receive_cq,
+            self.shared,
+        )
+        .map(QueuePair::new)
     }
 
     fn sends() -> bool {
@@ -169,17 +177,14 @@ impl<T: Transport> QueuePairBuilder<T> {
     }
 
     fn check(&self) -> Result<()> {
-        let info = self.worker.domain.protection().device_info();
-        if matches!(T::KIND, QpKind::DcInitiator | QpKind::DcTarget) && !self.worker.is_direct() {
+        let info = self.domain.protection().device_info();
+        if matches!(T::KIND, QpKind::DcInitiator | QpKind::DcTarget) && !self.worker.is_direct {
             return Err(Error::unsupported(
                 "verbs has no form for DC; it needs the direct path",
             ));
         }
-        if self
-            .shared
-            .as_ref()
-            .is_some_and(|queue| queue.with_srq(|srq| srq.is_xrc()).unwrap_or(true))
-        {
+        let sharing = self.shared.as_ref().and_then(|queue| queue.sharing);
+        if sharing.is_some_and(|sharing| sharing.is_xrc) {
             return Err(Error::invalid(
                 "an XRC receive queue takes messages only through an XRC target",
             ));
@@ -190,8 +195,7 @@ impl<T: Transport> QueuePairBuilder<T> {
         Error::check_range("send_depth", self.send_depth, 1, deepest)?;
         Error::check_range("receive_depth", self.receive_depth, 0, deepest)?;
         Error::check_range("max_inline", self.max_inline.unwrap_or(0), 0, MOST_INLINE)?;
-        // Seven segments may come before the list.
-        let widest = info.max_pieces.min(crate::mlx5::wqe::MOST_SEGMENTS - 7);
+        let widest = info.max_pieces.min(MOST_PIECES);
         Error::check_range("max_gather", self.max_gather, 1, widest)?;
         Error::check_range("max_scatter", self.max_scatter, 1, widest)
     }
@@ -205,7 +209,7 @@ impl<T: Transport> QueuePairBuilder<T> {
     /// Gives the inline size that it settled on as well.
     fn create(&self, dc_key: DcKey) -> Result<(Qp, QpCapacity, usize)> {
         let attempt = |inline: usize| -> Result<(Qp, QpCapacity, usize)> {
-            let inline = match self.worker.domain.protection().device_info().is_mlx5 {
+            let inline = match self.domain.protection().device_info().is_mlx5 {
                 true => inline.max(Limits::ALWAYS_INLINE as usize),
                 false => inline,
             };
@@ -221,12 +225,12 @@ impl<T: Transport> QueuePairBuilder<T> {
             let create = |srq: Option<&crate::verbs::Srq>| {
                 Qp::new(&QpSpec {
                     kind: T::KIND,
-                    domain: &self.worker.domain,
-                    send_cq: &self.send_cq.source.verbs,
-                    receive_cq: &self.effective_receive_cq().source.verbs,
+                    domain: &self.domain,
+                    send_cq: self.send_cq.verbs()?,
+                    receive_cq: self.effective_receive_cq().verbs()?,
                     srq,
                     capacity,
-                    direct: self.worker.is_direct(),
+                    direct: self.worker.is_direct,
                     dc_key,
                 })
             };
@@ -299,14 +303,14 @@ impl<T: Receives> QueuePairBuilder<T> {
 
     /// Has it take its receives from `queue`, and complete them on that queue's completion queue.
     /// A receive that is posted on the queue pair then goes to `queue`.
-    pub fn shared_receives(self, queue: &SharedReceiveQueue) -> Self {
+    pub fn shared_receive_queue(self, queue: &SharedReceiveQueue) -> Self {
         self.receiving_into(queue)
     }
 }
 
 impl QueuePairBuilder<Reliable> {
     /// Has its messages go to `ring`. The queue pair then takes no receives of its own.
-    pub fn receive_ring(mut self, ring: &SharedReceiveRing) -> Self {
+    pub fn shared_receive_ring(mut self, ring: &SharedReceiveRing) -> Self {
         self.shared = Some(ring.queue.clone());
         self
     }

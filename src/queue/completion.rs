@@ -176,6 +176,8 @@ impl Completion {
 
     /// Of a receive into a [`Buffer`]: the buffer, holding the message. After a write with immediate
     /// data it is empty. Anything else gives `None`, and its buffer goes back to its pool.
+    ///
+    /// Dropping the buffer returns it to its pool, and does not post it again.
     #[inline(always)]
     pub fn received(self) -> Option<Buffer> {
         if self.is_receive() {

@@ -95,8 +95,7 @@ pub struct Identity {
 pub struct Connection {
     pub qp: Qp,
     pub identity: Identity,
-    psn: Psn,
-    /// The state that it was last put in. The device may since have failed it.
+    pub psn: Psn,
     pub state: QpState,
 }
 
@@ -117,11 +116,28 @@ impl Connection {
         }
     }
 
-    /// From the reset state to as far as the transport goes without a peer.
+    /// The state that it was last put in, by the engine or the program. The device may since have
+    /// failed it.
+    pub fn state(&self) -> QpState {
+        match self.qp.is_adopted() {
+            true => self.qp.noted_state(),
+            false => self.state,
+        }
+    }
+
+    /// From the reset state to as far as the transport goes without a peer. An adopted queue pair is
+    /// left to the program, until that calls `connect`.
     pub fn start(&mut self) -> Result<()> {
         self.state = QpState::Reset;
         // A fresh sequence number keeps out the late packets of an earlier connection.
         self.psn = Psn::new(random_word()? as u32 & 0xff_ffff);
+        match self.qp.is_adopted() {
+            true => Ok(()),
+            false => self.open(),
+        }
+    }
+
+    fn open(&mut self) -> Result<()> {
         let (local, options) = (&self.identity.local, &self.identity.options);
         let mut settings = self.settings(options);
         settings.route = Some(route(
@@ -150,7 +166,7 @@ impl Connection {
     }
 
     pub(super) fn advance(&mut self, to: QpState, settings: &QpAttributes) -> Result<()> {
-        self.qp.advance(self.state, to, settings)?;
+        self.qp.advance(self.state(), to, settings)?;
         self.state = to;
         Ok(())
     }
@@ -208,9 +224,13 @@ impl Connection {
         }
     }
 
-    pub(super) fn check_unconnected(&self) -> Result<()> {
-        if self.state != QpState::Init {
-            let (number, state) = (self.qp.number(), self.state);
+    /// Leaves it in the state from which it connects, or tells that it is past that.
+    pub(super) fn prepare_to_connect(&mut self) -> Result<()> {
+        if self.qp.is_adopted() && self.state() == QpState::Reset {
+            self.open()?;
+        }
+        if self.state() != QpState::Init {
+            let (number, state) = (self.qp.number(), self.state());
             let message =
                 format!("queue pair {number} is already {state:?}; reset it to connect again");
             return Err(Error::new(ErrorKind::Transition, message));
@@ -220,7 +240,7 @@ impl Connection {
 
     /// Gives both ends of the connection in words.
     pub fn connect(&mut self, peer: &Endpoint, options: &ConnectOptions) -> Result<Arc<str>> {
-        self.check_unconnected()?;
+        self.prepare_to_connect()?;
         let local = &self.identity.local;
         // The port may have gone down since the queue pair was built.
         self.qp

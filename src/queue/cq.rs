@@ -61,18 +61,19 @@ impl CompletionQueue {
             let message = format!("compression needs the direct path, but {reason}");
             return Err(Error::unsupported(message));
         }
-        let core = CqCore::new(
-            worker.core.clone(),
-            capacity,
-            options.timestamps,
-            options.compression,
-        )?;
-        Ok(Self {
-            core: Rc::new(core),
-        })
+        let (
+            context,
+            CqOptions {
+                timestamps,
+                compression,
+            },
+        ) = (worker.as_ref().context(), options);
+        CqCore::new(&worker.core, context, capacity, timestamps, compression)
+            .map(|core| Self { core })
     }
 
     /// The requests that have finished, oldest first, up to [`capacity`](Self::capacity) of them.
+    /// Each that failed is an `Err`, and the poll goes on after it.
     ///
     /// It never blocks. Posting inside the loop is fine, and leaving it early loses nothing.
     #[inline(always)]
@@ -103,7 +104,7 @@ impl CompletionQueue {
 
     /// What an [`Event`](crate::Event) calls it.
     pub fn id(&self) -> CqId {
-        self.core.source.verbs.id()
+        self.core.source.id
     }
 
     /// Changes its capacity, and keeps what is in it. The direct path refuses.
@@ -120,17 +121,11 @@ impl CompletionQueue {
 
     /// As [`wait`](Self::wait), but spins for the first `spin` of the time.
     pub fn spin_then_wait(&self, spin: Duration, timeout: Duration) -> Result<bool> {
-        let start = Instant::now();
+        let (verbs, start) = (self.core.verbs()?, Instant::now());
         while !self.core.has_entry() {
             if start.elapsed() < spin.min(timeout) {
                 spin_loop();
-            } else if self.arm()?
-                && !self
-                    .core
-                    .source
-                    .verbs
-                    .await_wakeup(start.checked_add(timeout))?
-            {
+            } else if self.arm()? && !verbs.await_wakeup(start.checked_add(timeout))? {
                 return Ok(self.core.has_entry());
             }
         }
@@ -142,12 +137,18 @@ impl CompletionQueue {
     /// True means that it is safe to sleep on the descriptor. False means that there is something
     /// to poll already: poll, then arm again. Arming also clears the previous wake-up.
     pub fn arm(&self) -> Result<bool> {
-        self.core.source.arm(false).map(|()| !self.core.has_entry())
+        self.arm_for(false)
     }
 
     /// As [`arm`](Self::arm), for the next failure or [`solicited`](crate::Request::solicited) receive.
     pub fn arm_solicited(&self) -> Result<bool> {
-        self.core.source.arm(true).map(|()| !self.core.has_entry())
+        self.arm_for(true)
+    }
+
+    fn arm_for(&self, solicited_only: bool) -> Result<bool> {
+        let source = &self.core.source;
+        source.count_wakeups(self.core.verbs()?.take_wakeups()?);
+        source.arm(solicited_only).map(|()| !self.core.has_entry())
     }
 
     /// Delays each wake-up until `count` completions have come or `delay` has passed. The device
@@ -163,8 +164,7 @@ impl CompletionQueue {
             MOST,
         )?;
         self.core
-            .source
-            .verbs
+            .verbs()?
             .moderate(count as u16, microseconds as u16)
     }
 }
@@ -172,7 +172,7 @@ impl CompletionQueue {
 /// The descriptor that [`arm`](CompletionQueue::arm) speaks of. Wait on it; do not read it.
 impl AsFd for CompletionQueue {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.core.source.verbs.channel_fd()
+        self.core.source.descriptor()
     }
 }
 

@@ -12,7 +12,7 @@ use super::{ConnectOptions, Endpoint, QueuePair};
 use crate::error::{Error, Result};
 use crate::fallback;
 use crate::mlx5::wqe::{self, Credential, Segment};
-use crate::verbs::{AddressHandle, LinkLayer, ProtectionDomain, Route};
+use crate::verbs::{AddressHandle, DomainId, LinkLayer, Route};
 use crate::work::{Details, GRH_BYTES, Gid, Lid, QKey, QpNumber};
 
 const MULTICAST_QP: QpNumber = QpNumber::new(0xff_ffff);
@@ -23,7 +23,7 @@ const MULTICAST_QP: QpNumber = QpNumber::new(0xff_ffff);
 /// and protection domain, on any thread.
 pub struct Destination<T = Datagram> {
     vector: [Segment; 3],
-    domain: ProtectionDomain,
+    domain: DomainId,
     handle: Arc<AddressHandle>,
     qp: QpNumber,
     qkey: QKey,
@@ -33,7 +33,6 @@ pub struct Destination<T = Datagram> {
 impl<T> Clone for Destination<T> {
     fn clone(&self) -> Self {
         Self {
-            domain: self.domain.clone(),
             handle: self.handle.clone(),
             ..*self
         }
@@ -60,8 +59,8 @@ impl<T> Aim for &Destination<T> {
     }
 
     #[inline(always)]
-    fn belongs_to(&self, domain: &ProtectionDomain) -> bool {
-        self.domain == *domain
+    fn belongs_to(&self, domain: DomainId) -> bool {
+        self.domain == domain
     }
 }
 
@@ -155,15 +154,14 @@ impl<T: Transport> QueuePair<T> {
         qp: QpNumber,
         credential: Credential,
     ) -> Result<Destination<T>> {
-        let worker = &self.core.send.cq.worker;
-        let domain = worker.domain.protection().clone();
+        let domain = self.protection_domain()?;
         let handle = AddressHandle::new(&domain, route, described)?;
         Ok(Destination {
             vector: match domain.device_info().is_mlx5 {
                 true => wqe::address_vector(&handle.mlx5_vector()?, qp, credential),
                 false => Default::default(),
             },
-            domain,
+            domain: domain.id(),
             handle: Arc::new(handle),
             qp,
             qkey: match credential {
@@ -180,7 +178,8 @@ macro_rules! destinations {
         impl QueuePair<$transport> {
             /// The destination of `peer`.
             pub fn destination(&self, peer: &Endpoint) -> Result<Destination<$transport>> {
-                self.destination_with(peer, &self.connection.identity.options)
+                let options = self.core.connection()?.identity.options;
+                self.destination_with(peer, &options)
             }
 
             /// As [`destination`](Self::destination), with the service level, traffic class, flow
@@ -190,7 +189,7 @@ macro_rules! destinations {
                 $peer: &Endpoint,
                 options: &ConnectOptions,
             ) -> Result<Destination<$transport>> {
-                let (route, described) = self.connection.route_to($peer, options)?;
+                let (route, described) = self.core.connection()?.route_to($peer, options)?;
                 self.destination_at(route, &described, $peer.qp, $credential)
             }
         }
@@ -203,8 +202,9 @@ destinations!(DcInitiator, |peer| Credential::Dc(peer.dc_key));
 impl QueuePair<Datagram> {
     /// The destination of a datagram's sender, which is taken to have this queue pair's Q_Key.
     pub fn reply_to(&self, sender: &SenderAddress) -> Result<Destination> {
-        let mut options = self.connection.identity.options;
-        if self.connection.identity.local.info.link_layer == LinkLayer::InfiniBand {
+        let identity = self.core.connection()?.identity.clone();
+        let mut options = identity.options;
+        if identity.local.info.link_layer == LinkLayer::InfiniBand {
             options = options.service_level(sender.service_level);
         }
         self.datagram_destination(sender.lid, sender.gid, sender.qp, &options)
@@ -212,7 +212,7 @@ impl QueuePair<Datagram> {
 
     /// The destination of every queue pair that is attached to `group` and has this one's Q_Key.
     pub fn multicast_destination(&self, group: MulticastGroup) -> Result<Destination> {
-        let options = self.connection.identity.options;
+        let options = self.core.connection()?.identity.options;
         self.datagram_destination(group.lid, Some(group.gid), MULTICAST_QP, &options)
     }
 
@@ -223,7 +223,7 @@ impl QueuePair<Datagram> {
         qp: QpNumber,
         options: &ConnectOptions,
     ) -> Result<Destination> {
-        let identity = &self.connection.identity;
+        let identity = self.core.connection()?.identity.clone();
         let theirs = gid.map_or(format!("LID {lid}"), |gid| format!("GID {gid}"));
         let described = format!("from GID {} to {theirs}", identity.local.gid);
         let route = route(&identity.local, lid, gid, options);
@@ -232,11 +232,11 @@ impl QueuePair<Datagram> {
 
     /// Starts to receive the datagrams of `group`, until it is detached or the queue pair dropped.
     pub fn attach_multicast(&mut self, group: MulticastGroup) -> Result<()> {
-        self.connection.qp.attach(group.gid, group.lid)
+        self.core.connection()?.qp.attach(group.gid, group.lid)
     }
 
     /// Stops receiving the datagrams of `group`.
     pub fn detach_multicast(&mut self, group: MulticastGroup) -> Result<()> {
-        self.connection.qp.detach(group.gid, group.lid)
+        self.core.connection()?.qp.detach(group.gid, group.lid)
     }
 }

@@ -8,7 +8,7 @@ use crate::work::{DcKey, Gid, Lid, Psn, QKey, QpNumber};
 /// Get it from [`QueuePair::endpoint`](crate::QueuePair::endpoint), and carry it over by any means
 /// with [`to_bytes`](Self::to_bytes). For a peer that does not use this library, start from
 /// [`new`](Self::new) and fill in what it told you.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Endpoint {
     /// Its transport.

@@ -79,10 +79,11 @@ impl FrameRing {
         );
         let cq =
             worker.completion_queue_with(depth, CqOptions::new().timestamps(spec.timestamps))?;
-        let verbs_cq = &cq.core.source.verbs;
+        cq.core.lender.set(Some("a `packet::Receiver`"));
+        let verbs_cq = cq.core.verbs()?;
         let (mut qp, _) = Qp::new(&QpSpec {
             kind: QpKind::Ethernet,
-            domain: &worker.core.domain,
+            domain: &worker.domain,
             send_cq: verbs_cq,
             receive_cq: verbs_cq,
             srq: None,

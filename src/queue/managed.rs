@@ -6,21 +6,28 @@ use crate::verbs::{QpAttributes, QpState};
 
 impl QueuePair {
     pub(crate) fn device_name(&self) -> &str {
-        self.connection.qp.context().name()
+        self.core
+            .send
+            .cq
+            .verbs()
+            .map_or("no device", |cq| cq.context().name())
     }
 
     pub(crate) fn shares_receives(&self) -> bool {
-        self.receive.is_shared
+        self.receive.is_shared()
     }
 
     pub(crate) fn traffic_class(&self) -> u8 {
-        self.connection.identity.options.traffic_class
+        self.core
+            .connection()
+            .map_or(0, |connection| connection.identity.options.traffic_class)
     }
 
     /// Every attribute that does not depend on a peer, unless it has one already.
     pub(crate) fn unconnected_settings(&self) -> Result<QpAttributes> {
-        self.connection.check_unconnected()?;
-        Ok(self.connection.settings(&self.connection.identity.options))
+        let mut connection = self.core.connection()?;
+        connection.prepare_to_connect()?;
+        Ok(connection.settings(&connection.identity.options))
     }
 
     /// Connects with `settings` as they are. `described` names both ends.
@@ -29,16 +36,18 @@ impl QueuePair {
         settings: &QpAttributes,
         described: String,
     ) -> Result<()> {
-        if settings.pkey_index != Some(self.connection.identity.pkey_index) {
-            self.connection.modify(&QpAttributes {
+        let mut connection = self.core.connection()?;
+        if settings.pkey_index != Some(connection.identity.pkey_index) {
+            connection.modify(&QpAttributes {
                 pkey_index: settings.pkey_index,
                 ..QpAttributes::to(QpState::Init)
             })?;
         }
-        self.connection.advance(QpState::ReadyToReceive, settings)?;
-        self.connection.advance(QpState::ReadyToSend, settings)?;
+        connection.advance(QpState::ReadyToReceive, settings)?;
+        connection.advance(QpState::ReadyToSend, settings)?;
+        drop(connection);
         self.core.route.replace(Some(described.into()));
-        self.open_if_ready();
+        self.core.follow_state();
         Ok(())
     }
 }

@@ -1,5 +1,6 @@
 //! The public data path: workers, queues, requests and completions.
 
+pub mod adopt;
 mod batch;
 mod builder;
 mod completion;
@@ -9,6 +10,7 @@ mod cq;
 mod destination;
 mod endpoint;
 mod frames;
+pub mod lookalike;
 #[cfg(feature = "rdma-cm")]
 mod managed;
 mod notify;
@@ -21,6 +23,7 @@ mod receive;
 mod request;
 mod shared_ring;
 mod shorthand;
+pub mod snapshot;
 mod srq;
 pub mod transport;
 mod window;

@@ -39,7 +39,12 @@ impl QueuePair<Reliable> {
                 Err(PostError::RelaxedOrdering)
             }
             _ if !word.is_word_aligned() => Err(PostError::Misaligned),
-            Notify::Counter(..) => worker.scratch_word().map(Some),
+            Notify::Counter(..) if self.core.send.domain != worker.domain => {
+                Err(PostError::ForeignHandle)
+            }
+            Notify::Counter(..) => worker
+                .scratch_word(|| self.protection_domain().ok())
+                .map(Some),
             Notify::Flag(..) if limits.inline_bytes < 8 => Err(PostError::InlineTooLong {
                 limit: limits.inline_bytes,
             }),

@@ -55,6 +55,10 @@ pub trait Payload: sealed::Payload {
 pub trait SafePayload: Payload {}
 
 /// A [`Payload`] that is copied into the WQE.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be sent inline",
+    note = "pass bytes, such as `text.as_bytes()` or `&number.to_le_bytes()`"
+)]
 pub trait Inline: SafePayload<Error = PostError> {}
 
 /// A [`Payload`] that the device may write: the place for a receive, a read or an atomic's result.

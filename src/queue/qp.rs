@@ -2,50 +2,39 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::mem::ManuallyDrop;
 use std::rc::Rc;
 
 use super::completion::outcome;
-use super::connection::Connection;
-use super::core::{QpCore, ReceiveQueue};
+use super::core::{Enrolled, QpCore, ReceiveQueue};
 use super::transport::{Connected, Receives, Reliable, Sends, Transport};
 use super::{Completion, ConnectOptions, Endpoint, Failed};
 use crate::error::{Error, Result};
-use crate::verbs::{QpAttributes, QpState};
+use crate::verbs::{ProtectionDomain, QpAttributes, QpState};
 use crate::work::QpNumber;
 
 /// A send queue and a receive queue of the transport `T`. A [`Worker`](crate::Worker) makes it.
 ///
 /// Dropping it ends whatever is under way, and returns those buffers to their pools.
 pub struct QueuePair<T: Transport = Reliable> {
-    pub(super) core: Rc<QpCore>,
+    pub(super) core: Enrolled,
     /// The one in `core`, one load nearer.
     pub(super) receive: Rc<ReceiveQueue>,
-    pub(super) connection: ManuallyDrop<Box<Connection>>,
     transport: PhantomData<T>,
 }
 
 impl<T: Transport> QueuePair<T> {
-    /// Finishes a queue pair whose connection has been started.
-    #[allow(unsafe_code)]
-    pub(super) fn new(core: QpCore, connection: Connection) -> Self {
-        let core = Rc::new(core);
-        // SAFETY: `drop` destroys it.
-        unsafe { core.enrol() };
-        let qp = Self {
+    /// `core` is of the transport `T`.
+    pub(super) fn new(core: Enrolled) -> Self {
+        Self {
             receive: core.receive.clone(),
             core,
-            connection: ManuallyDrop::new(Box::new(connection)),
             transport: PhantomData,
-        };
-        qp.open_if_ready();
-        qp
+        }
     }
 
-    pub(super) fn open_if_ready(&self) {
-        if self.connection.state == QpState::ReadyToSend {
-            self.core.send.set_ready();
-        }
+    pub(super) fn protection_domain(&self) -> Result<ProtectionDomain> {
+        let domain = self.core.connection()?.qp.domain().cloned();
+        domain.ok_or_else(|| self.core.send.cq.worker.without_verbs())
     }
 
     /// Its number, which its completions and events carry.
@@ -56,12 +45,12 @@ impl<T: Transport> QueuePair<T> {
 
     /// What a peer needs to reach it. It changes with each [`reset`](QueuePair::reset).
     pub fn endpoint(&self) -> Endpoint {
-        self.connection.endpoint()
+        self.core.endpoint()
     }
 
     /// Asks the device for its attributes.
     pub fn query(&self) -> Result<QpAttributes> {
-        self.connection.qp.query()
+        self.core.connection()?.qp.query()
     }
 
     /// Asks the device for its state.
@@ -79,8 +68,8 @@ impl<T: Transport> QueuePair<T> {
                 "`modify` cannot reset a queue pair; call `reset`, which gives its buffers back",
             ));
         }
-        self.connection.modify(change)?;
-        self.open_if_ready();
+        self.core.connection()?.modify(change)?;
+        self.core.follow_state();
         Ok(())
     }
 }
@@ -90,10 +79,12 @@ impl<T: Sends> QueuePair<T> {
     /// failure. Other queue pairs on its completion and shared queues carry on.
     ///
     /// It gives every request that has not been polled, finished or flushed, with its buffer. To
-    /// connect again, both ends reset and exchange their new endpoints.
+    /// connect again, both ends reset and exchange their new endpoints. An adopted queue pair is left
+    /// in the reset state, for the program to take from there.
     #[allow(unsafe_code)]
     pub fn reset(&mut self) -> Result<Vec<Result<Completion, Failed>>> {
-        let (core, connection): (&QpCore, &mut Connection) = (&self.core, &mut self.connection);
+        let core: &QpCore = &self.core;
+        let mut connection = core.connection()?;
         let mut outcomes: Vec<Result<Completion, Failed>> = Vec::new();
         let route = core.route.borrow().clone();
         core.reset(&mut connection.qp, |report| {
@@ -106,16 +97,14 @@ impl<T: Sends> QueuePair<T> {
             outcomes.push(unsafe { outcome(&report, cq.timestamp_mask, |_| route.clone()) });
         })?;
         // The port may have come back with another LID. If it is still down, `connect` says so.
-        let local = &mut connection.identity.local;
-        if let Ok(now) = connection
-            .qp
-            .context()
-            .local_port(Some(local.info.number), Some(local.gid.index))
-        {
-            *local = now;
+        let local = &connection.identity.local;
+        let (port, gid) = (Some(local.info.number), Some(local.gid.index));
+        if let Ok(now) = connection.qp.context().local_port(port, gid) {
+            connection.identity.local = now;
         }
         connection.start()?;
-        self.open_if_ready();
+        drop(connection);
+        self.core.follow_state();
         Ok(outcomes)
     }
 
@@ -148,25 +137,16 @@ impl<T: Connected> QueuePair<T> {
     /// The peer must connect to this queue pair's [`endpoint`](Self::endpoint) before anything is
     /// sent to it.
     pub fn connect(&mut self, peer: &Endpoint) -> Result<()> {
-        let options = self.connection.identity.options;
+        let options = self.core.connection()?.identity.options;
         self.connect_with(peer, &options)
     }
 
     /// As [`connect`](Self::connect), with `options` in place of those that it was built with.
     pub fn connect_with(&mut self, peer: &Endpoint, options: &ConnectOptions) -> Result<()> {
-        let route = self.connection.connect(peer, options)?;
+        let route = self.core.connection()?.connect(peer, options)?;
         self.core.route.replace(Some(route));
-        self.open_if_ready();
+        self.core.follow_state();
         Ok(())
-    }
-}
-
-impl<T: Transport> Drop for QueuePair<T> {
-    #[allow(unsafe_code)]
-    fn drop(&mut self) {
-        // SAFETY: this is the last use of the field.
-        let connection = unsafe { ManuallyDrop::take(&mut self.connection) };
-        self.core.destroy(connection.qp);
     }
 }
 

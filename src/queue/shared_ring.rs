@@ -10,7 +10,7 @@ use std::rc::Rc;
 use std::{fmt, slice};
 
 use super::Worker;
-use super::core::{CqCore, Entry, ReceiveBackend, ReceiveQueue, shared_backend};
+use super::core::{CqCore, Entry, ReceiveBackend, ReceiveQueue, Sharing, shared_backend};
 use crate::error::{Error, Result};
 use crate::memory::{Mapping, MemoryOptions};
 use crate::verbs::Srq;
@@ -46,9 +46,9 @@ impl Worker {
     /// It has one buffer more than that; on the direct path, the next power of two.
     pub fn shared_receive_ring(&self, depth: usize, capacity: usize) -> Result<SharedReceiveRing> {
         Error::check_range("a buffer's capacity", capacity, 1, i32::MAX as usize)?;
-        let srq = Srq::new(&self.core.domain, depth, 1, None)?;
+        let srq = Srq::new(&self.domain, depth, 1, None)?;
         // SAFETY: the ring keeps `srq` in its queue.
-        let (backend, depth) = unsafe { shared_backend(&srq, depth, 1, self.core.is_direct()) }?;
+        let (backend, depth) = unsafe { shared_backend(&srq, depth, 1, self.core.is_direct) }?;
         if matches!(&backend, ReceiveBackend::SharedRing(ring) if !ring.is_narrow()) {
             return Err(Error::unsupported(
                 "libmlx5 made a shared ring with wider entries than were asked for",
@@ -60,7 +60,8 @@ impl Worker {
         );
         let (len, options) = ((depth + 1) * stride, MemoryOptions::new());
         let memory = Mapping::new(self.as_ref(), len, Access::LOCAL_WRITE, options)?;
-        let queue = ReceiveQueue::new(ReceiveBackend::Absent, 0, 1, Some(srq), cq.clone());
+        cq.lender.set(Some("a `SharedReceiveRing`"));
+        let queue = ReceiveQueue::new(ReceiveBackend::Absent, 0, 1, cq.clone());
         let batch = depth.div_ceil(16);
         let mut ring = SharedReceiveRing {
             cq,
@@ -74,7 +75,7 @@ impl Worker {
             capacity: capacity as u32,
             depth,
             memory,
-            queue: Rc::new(queue),
+            queue: queue.share(Sharing::of(&srq), Some(srq)),
         };
         ring.post_all()?;
         Ok(ring)

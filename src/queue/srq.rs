@@ -4,10 +4,9 @@ use std::fmt;
 use std::rc::Rc;
 
 use super::Worker;
-use super::core::{CqCore, QpCore, ReceiveQueue};
-use super::worker::WorkerCore;
+use super::core::{CqCore, Enrolled, ReceiveQueue, Sharing, WorkerCore};
 use crate::error::{Error, Result};
-use crate::verbs::{Srq, SrqId, XrcDomain};
+use crate::verbs::{Srq, SrqId, ThreadDomain, XrcDomain};
 use crate::work::SrqNumber;
 
 /// Receives that any number of queue pairs draw on, so that memory does not grow with peers.
@@ -16,16 +15,21 @@ use crate::work::SrqNumber;
 pub struct SharedReceiveQueue {
     pub(super) queue: Rc<ReceiveQueue>,
     id: SrqId,
-    xrc: Option<Rc<QpCore>>,
+    /// Dropping it destroys an XRC queue.
+    _xrc: Option<Enrolled>,
 }
 
 impl SharedReceiveQueue {
+    pub(super) fn new(queue: Rc<ReceiveQueue>, sharing: Sharing) -> Self {
+        Self {
+            _xrc: sharing.is_xrc.then(|| Enrolled::for_xrc(queue.clone())),
+            id: sharing.id,
+            queue,
+        }
+    }
+
     fn verbs<R>(&self, call: impl FnOnce(&Srq) -> Result<R>) -> Result<R> {
-        let gone = || {
-            Err(Error::invalid(
-                "the shared receive queue has been destroyed",
-            ))
-        };
+        let gone = || Err(self.queue.cq.worker.without_verbs());
         self.queue.with_srq(call).unwrap_or_else(gone)
     }
 
@@ -61,14 +65,6 @@ impl SharedReceiveQueue {
     }
 }
 
-impl Drop for SharedReceiveQueue {
-    fn drop(&mut self) {
-        if let Some(core) = &self.xrc {
-            core.destroy_xrc();
-        }
-    }
-}
-
 impl fmt::Debug for SharedReceiveQueue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("SharedReceiveQueue")
@@ -82,6 +78,7 @@ impl fmt::Debug for SharedReceiveQueue {
 #[must_use]
 pub struct SharedReceiveQueueBuilder {
     worker: Rc<WorkerCore>,
+    domain: ThreadDomain,
     cq: Rc<CqCore>,
     depth: usize,
     max_scatter: usize,
@@ -92,6 +89,7 @@ impl SharedReceiveQueueBuilder {
     pub(super) fn new(worker: &Worker, cq: &Rc<CqCore>) -> Self {
         Self {
             worker: worker.core.clone(),
+            domain: worker.domain.clone(),
             cq: cq.clone(),
             depth: 511,
             max_scatter: 1,
@@ -119,10 +117,9 @@ impl SharedReceiveQueueBuilder {
     }
 
     /// Makes the queue.
-    #[allow(unsafe_code)]
     pub fn build(self) -> Result<SharedReceiveQueue> {
         self.cq.check_usable_by(&self.worker)?;
-        let domain = &self.worker.domain;
+        let domain = &self.domain;
         if let Some(xrc) = &self.xrc {
             if !std::sync::Arc::ptr_eq(xrc.context(), domain.protection().context()) {
                 return Err(Error::invalid(
@@ -135,21 +132,12 @@ impl SharedReceiveQueueBuilder {
                 ));
             }
         }
-        let xrc = self.xrc.map(|xrc| (xrc, self.cq.source.verbs.clone()));
+        let verbs_cq = self.cq.verbs()?;
+        let xrc = self.xrc.map(|xrc| (xrc, verbs_cq.clone()));
         let srq = Srq::new(domain, self.depth, self.max_scatter, xrc)?;
-        let (id, is_xrc) = (srq.id(), srq.is_xrc());
-        let queue = Rc::new(ReceiveQueue::shared(
-            srq,
-            self.depth,
-            self.max_scatter,
-            self.cq,
-        )?);
-        let xrc = is_xrc.then(|| Rc::new(QpCore::for_xrc(queue.clone())));
-        if let Some(core) = &xrc {
-            // SAFETY: the queue's `drop` destroys it.
-            unsafe { core.enrol_xrc() };
-        }
-        Ok(SharedReceiveQueue { queue, id, xrc })
+        let sharing = Sharing::of(&srq);
+        let queue = ReceiveQueue::shared(srq, self.depth, self.max_scatter, self.cq)?;
+        Ok(SharedReceiveQueue::new(queue, sharing))
     }
 }
 

@@ -1,23 +1,18 @@
 //! Workers: one thread's queues, and the path that they take.
 
-use std::cell::{OnceCell, RefCell};
 use std::rc::Rc;
-use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::{env, fmt};
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use super::core::Table;
+use super::core::WorkerCore;
 use super::transport::{Datagram, DcInitiator, DcTarget, Reliable, Unreliable, XrcSender};
 use super::{
     CompletionQueue, CqOptions, QueuePairBuilder, SharedReceiveQueue, SharedReceiveQueueBuilder,
 };
 use crate::error::{Error, Result};
-use crate::memory::{Buffer, BufferPool};
-use crate::mlx5::Doorbell;
 use crate::verbs::{Device, ProtectionDomain, ThreadDomain};
-use crate::work::{PostError, Sge};
 
 /// libmlx5 signs WQEs if one of these has any value, and does not say so in a queue's layout.
 const SIGNATURE_VARIABLES: [&str; 2] = ["MLX5_QP_SIGNATURE", "MLX5_SRQ_SIGNATURE"];
@@ -59,71 +54,14 @@ pub enum FallbackReason {
     NoThreadDomain(Error),
 }
 
-pub struct WorkerCore {
-    pub table: Rc<Table>,
-    pub domain: ThreadDomain,
-    fallback: Option<FallbackReason>,
-    blueflame: bool,
-    doorbells: RefCell<Vec<Rc<Doorbell>>>,
-    scratch: OnceCell<Buffer>,
-}
-
-impl WorkerCore {
-    pub fn is_direct(&self) -> bool {
-        self.fallback.is_none()
-    }
-
-    pub fn check_on(&self, device: &Device) -> Result<()> {
-        match Arc::ptr_eq(self.domain.protection().context(), device.context()) {
-            true => Ok(()),
-            false => Err(Error::invalid(
-                "the worker was made on another `Device` than the interface's; use `Worker::new(&interface)`",
-            )),
-        }
-    }
-
-    /// A place for the results of atomics that nobody wants. The first call registers it.
-    pub fn scratch_word(&self) -> Result<Sge, PostError> {
-        let domain = self.domain.protection();
-        if !domain.device_info().has_atomics {
-            return Err(PostError::NoAtomics);
-        }
-        if let Some(word) = self.scratch.get() {
-            return Ok(word.slot().room());
-        }
-        let word = BufferPool::new(domain, 1, 8).and_then(|pool| Ok(pool.take()?));
-        let word = word.map_err(|error| PostError::Provider {
-            errno: error.os_error().unwrap_or(libc::ENOMEM),
-        })?;
-        Ok(self.scratch.get_or_init(|| word).slot().room())
-    }
-
-    /// The state of `register`, which every queue pair that rings it must share.
-    ///
-    /// # Safety
-    /// `register` and `half_bytes` are from the layout of a queue pair in this thread domain.
-    #[allow(unsafe_code)]
-    pub unsafe fn doorbell(&self, register: *mut u64, half_bytes: usize) -> Rc<Doorbell> {
-        let mut known = self.doorbells.borrow_mut();
-        if let Some(doorbell) = known
-            .iter()
-            .find(|doorbell| doorbell.register() == register)
-        {
-            return doorbell.clone();
-        }
-        // SAFETY: the register is the thread domain's own, and every queue keeps that alive.
-        let doorbell = Rc::new(unsafe { Doorbell::new(register, half_bytes, self.blueflame) });
-        known.push(doorbell.clone());
-        doorbell
-    }
-}
-
 /// One thread's share of a device: it makes that thread's queues, and owns their doorbell register.
 ///
 /// A worker and its queues cannot leave their thread, which is why they need no lock. Make it on
 /// the thread that polls, or let [`WorkerBuilder::spawn`] do so.
 pub struct Worker {
     pub(super) core: Rc<WorkerCore>,
+    pub(super) domain: ThreadDomain,
+    pub(super) fallback: Option<FallbackReason>,
 }
 
 impl Worker {
@@ -137,13 +75,14 @@ impl Worker {
         WorkerBuilder {
             domain: domain.as_ref().clone(),
             path: None,
+            private_doorbell: true,
             blueflame: env::var_os("MLX5_SHUT_UP_BF").is_none_or(|value| value == "0"),
         }
     }
 
     /// The path that all its queues take.
     pub fn path(&self) -> Path {
-        if self.core.is_direct() {
+        if self.core.is_direct {
             Path::Direct
         } else {
             Path::Verbs
@@ -152,12 +91,12 @@ impl Worker {
 
     /// Refuses a `device` that is not the one that the worker was made on.
     pub(crate) fn check_on(&self, device: &Device) -> Result<()> {
-        self.core.check_on(device)
+        check_on(&self.domain, device)
     }
 
     /// Why it is not on the direct path, if it is not.
     pub fn fallback_reason(&self) -> Option<&FallbackReason> {
-        self.core.fallback.as_ref()
+        self.fallback.as_ref()
     }
 
     /// A completion queue with room for `capacity` requests, summed over the queues that use it.
@@ -212,7 +151,7 @@ impl Worker {
 
 impl AsRef<ProtectionDomain> for Worker {
     fn as_ref(&self) -> &ProtectionDomain {
-        self.core.domain.protection()
+        self.domain.protection()
     }
 }
 
@@ -232,6 +171,7 @@ impl fmt::Debug for Worker {
 pub struct WorkerBuilder {
     domain: ProtectionDomain,
     path: Option<Path>,
+    private_doorbell: bool,
     blueflame: bool,
 }
 
@@ -249,11 +189,25 @@ impl WorkerBuilder {
         self
     }
 
+    /// Whether it takes a doorbell register of its own, which it does by default. A device has a few
+    /// hundred. Without one, the queue pairs that it makes ring 8-byte doorbells on shared registers;
+    /// a worker that only adopts queue pairs needs none.
+    pub fn private_doorbell(mut self, wanted: bool) -> Self {
+        self.private_doorbell = wanted;
+        self
+    }
+
     /// Makes the worker, for this thread.
     pub fn build(self) -> Result<Worker> {
-        let (domain, no_thread_domain) = match ThreadDomain::private(&self.domain) {
-            Ok(domain) => (domain, None),
-            Err(error) => (ThreadDomain::shared(&self.domain), Some(error)),
+        let (domain, no_thread_domain) = match self
+            .private_doorbell
+            .then(|| ThreadDomain::private(&self.domain))
+        {
+            Some(Ok(domain)) => (domain, None),
+            other => (
+                ThreadDomain::shared(&self.domain),
+                other.and_then(Result::err),
+            ),
         };
         let info = self.domain.device_info();
         let signing = SIGNATURE_VARIABLES
@@ -268,26 +222,24 @@ impl WorkerBuilder {
             let message = format!("{} cannot take the direct path: {reason}", info.name);
             return Err(Error::unsupported(message));
         }
-        let core = Rc::new(WorkerCore {
-            table: Table::empty(),
+        let (id, is_direct) = (self.domain.id(), fallback.is_none());
+        let core = WorkerCore::new(id, is_direct, info.has_atomics, self.blueflame);
+        Ok(Worker {
+            core,
             domain,
             fallback,
-            blueflame: self.blueflame,
-            doorbells: RefCell::default(),
-            scratch: OnceCell::new(),
-        });
-        Ok(Worker { core })
+        })
     }
 
     /// Starts a thread that is pinned to the CPU numbered `core`, makes the worker there, and runs
-    /// `body` with it.
-    pub fn spawn<R: Send + 'static>(
+    /// `body` with it. A failure to pin or to build is the thread's result, as the body's own would be.
+    pub fn spawn<R: Send + 'static, E: From<Error> + Send + 'static>(
         self,
         core: usize,
-        body: impl FnOnce(Worker) -> Result<R> + Send + 'static,
-    ) -> Result<JoinHandle<Result<R>>> {
+        body: impl FnOnce(Worker) -> Result<R, E> + Send + 'static,
+    ) -> Result<JoinHandle<Result<R, E>>> {
         Error::check_range("the core's number", core, 0, CpuSet::MAX_CPU - 1)?;
-        let run = move || -> Result<R> {
+        let run = move || -> Result<R, E> {
             pin_to(core)?;
             body(self.build()?)
         };
@@ -295,6 +247,15 @@ impl WorkerBuilder {
         thread
             .spawn(run)
             .map_err(|cause| Error::os("starting a worker's thread", cause))
+    }
+}
+
+pub(super) fn check_on(domain: &ThreadDomain, device: &Device) -> Result<()> {
+    match domain.protection().context().as_ptr() == device.context().as_ptr() {
+        true => Ok(()),
+        false => Err(Error::invalid(
+            "the worker was made on another `Device` than the interface's; use `Worker::new(&interface)`",
+        )),
     }
 }
 

@@ -113,14 +113,21 @@ impl AddressHandle {
 
     /// The 48 bytes that libmlx5 would copy into a WQE.
     pub fn mlx5_vector(&self) -> Result<[u8; 48]> {
-        let mut layout = sys::mlx5dv_ah::default();
-        let mut objects = sys::mlx5dv_obj::default();
-        objects.ah.in_ = self.as_ptr();
-        objects.ah.out = &mut layout;
-        // SAFETY: both pointers are valid; the call refuses a handle that is not libmlx5's.
-        let code = unsafe { sys::mlx5dv_init_obj(&mut objects, sys::MLX5DV_OBJ_AH.into()) };
-        check(code, "mlx5dv_init_obj on an address handle")?;
-        // SAFETY: on success `av` points to the 48-byte vector inside the live handle.
-        Ok(unsafe { layout.av.cast::<[u8; 48]>().read() })
+        // SAFETY: the handle is live, and has the vector inside it.
+        unsafe { Ok(mlx5_vector_in(self.as_ptr())?.read()) }
     }
+}
+
+/// Where inside `handle` libmlx5 keeps its address vector.
+///
+/// # Safety
+/// `handle` is live.
+pub unsafe fn mlx5_vector_in(handle: *mut sys::ibv_ah) -> Result<*const [u8; 48]> {
+    let mut layout = sys::mlx5dv_ah::default();
+    let mut objects = sys::mlx5dv_obj::default();
+    objects.ah.in_ = handle;
+    objects.ah.out = &mut layout;
+    // SAFETY: both pointers are valid; the call refuses a handle that is not libmlx5's.
+    let code = unsafe { sys::mlx5dv_init_obj(&mut objects, sys::MLX5DV_OBJ_AH.into()) };
+    check(code, "mlx5dv_init_obj on an address handle").map(|()| layout.av.cast_const().cast())
 }

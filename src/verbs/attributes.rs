@@ -36,8 +36,19 @@ const STATES: [QpState; 7] = [
     QpState::Error,
 ];
 
+impl QpState {
+    pub(super) fn from_verbs(state: sys::ibv_qp_state) -> Self {
+        STATES.get(state as usize).copied().unwrap_or(Self::Error)
+    }
+
+    pub(super) fn to_verbs(self) -> sys::ibv_qp_state {
+        self as sys::ibv_qp_state
+    }
+}
+
 /// How ready a queue pair is to move to its alternate path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum MigrationState {
     /// It has no path to move to.
     Migrated,

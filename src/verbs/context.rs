@@ -4,10 +4,12 @@ use std::ffi::{CStr, OsStr, c_int};
 use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
+use std::ptr::NonNull;
 use std::{io, slice};
 
+use super::alias::Aliases;
 use super::event::EventQueue;
-use super::handle::Handle;
+use super::handle::{Handle, Maker};
 use super::limits::DeviceInfo;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys;
@@ -80,6 +82,7 @@ pub fn no_device_error() -> Error {
 /// An open device.
 pub struct Context {
     pub events: EventQueue,
+    pub(super) aliases: Aliases,
     pub info: DeviceInfo,
     handle: Handle<sys::ibv_context, ()>,
 }
@@ -102,17 +105,30 @@ impl Context {
         let handle =
             unsafe { Handle::new(sys::ibv_open_device(device), sys::ibv_close_device, ()) }
                 .map_err(|cause| open_error(&name, cause))?;
-        // SAFETY: as above.
-        let is_mlx5 = unsafe { sys::mlx5dv_is_supported(device) };
-        // SAFETY: the context is open, and owns its event descriptor.
+        Self::over(handle, Maker::Library)
+    }
+
+    /// # Safety
+    /// `context` is open, and outlives the result.
+    pub unsafe fn adopt(context: NonNull<sys::ibv_context>) -> Result<Self> {
+        // SAFETY: passed on from the caller.
+        Self::over(unsafe { Handle::borrowed(context, ()) }, Maker::Program)
+    }
+
+    fn over(handle: Handle<sys::ibv_context, ()>, maker: Maker) -> Result<Self> {
+        let raw = handle.as_ptr();
+        // SAFETY: an open context holds its device, whose name is terminated, and its descriptor.
         let (info, event_fd) = unsafe {
+            let device = (*raw).device;
+            let name = CStr::from_ptr(sys::ibv_get_device_name(device)).to_string_lossy();
             (
-                DeviceInfo::query(handle.as_ptr(), name, is_mlx5)?,
-                BorrowedFd::borrow_raw((*handle.as_ptr()).async_fd),
+                DeviceInfo::query(raw, name.into_owned(), sys::mlx5dv_is_supported(device))?,
+                BorrowedFd::borrow_raw((*raw).async_fd),
             )
         };
         Ok(Self {
-            events: EventQueue::new(event_fd)?,
+            events: EventQueue::new(event_fd, maker)?,
+            aliases: Aliases::default(),
             info,
             handle,
         })
@@ -121,6 +137,17 @@ impl Context {
     #[inline]
     pub fn as_ptr(&self) -> *mut sys::ibv_context {
         self.handle.as_ptr()
+    }
+
+    /// Refuses the `what` that was made on `context`, unless that is this one.
+    pub fn check_is(&self, context: *mut sys::ibv_context, what: &str) -> Result<()> {
+        match context == self.as_ptr() {
+            true => Ok(()),
+            false => Err(Error::invalid(format!(
+                "the {what} was made on another context than that of this `Device` ({}); adopt its own",
+                self.name()
+            ))),
+        }
     }
 
     pub fn name(&self) -> &str {
@@ -139,7 +166,7 @@ fn open_error(name: &str, cause: io::Error) -> Error {
     let error = Error::os(format_args!("ibv_open_device on {name}"), cause);
     match denied {
         true => error.explained(
-            ErrorKind::System,
+            ErrorKind::Permission,
             "this user needs read and write access to /dev/infiniband/uverbs*",
         ),
         false => error,

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 use std::os::fd::BorrowedFd;
-use std::ptr;
+use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
@@ -10,10 +10,11 @@ use std::time::Instant;
 use rustix::fs::{OFlags, fcntl_setfl};
 
 use super::CqId;
+use super::alias::Alias;
 use super::bell::Bell;
 use super::context::Context;
-use super::event::wait_readable;
-use super::handle::{Handle, check};
+use super::event::{can_read_at_once, wait_readable};
+use super::handle::{Handle, Maker, check};
 use super::memlock::pinning_error;
 use crate::error::{Error, Result};
 use crate::sys;
@@ -29,8 +30,14 @@ pub struct CqSpec {
 
 pub type CqLayout = sys::mlx5dv_cq;
 
+enum Parent {
+    Channel(Channel),
+    /// Its channel, if it has one, is the program's.
+    Adopted(Alias),
+}
+
 pub struct Cq {
-    handle: Handle<sys::ibv_cq, Channel>,
+    handle: Handle<sys::ibv_cq, Parent>,
     id: CqId,
     /// Only where the engine makes up completions that the device knows nothing of.
     bell: Option<Bell>,
@@ -46,7 +53,9 @@ impl Cq {
             Handle::new(channel, sys::ibv_destroy_comp_channel, context.clone())
         }
         .map_err(|cause| Error::os(format_args!("ibv_create_comp_channel on {device}"), cause))?;
-        fcntl_setfl(channel_fd(&channel), OFlags::NONBLOCK)
+        // SAFETY: the live channel owns its descriptor.
+        let descriptor = unsafe { BorrowedFd::borrow_raw((*channel.as_ptr()).fd) };
+        fcntl_setfl(descriptor, OFlags::NONBLOCK)
             .map_err(|cause| Error::os("making the completion channel non-blocking", cause))?;
 
         let id = CqId::fresh();
@@ -69,7 +78,7 @@ impl Cq {
             } else {
                 sys::ibv_create_cq(raw, spec.entries as c_int, user, wake, 0)
             };
-            Handle::new(cq, sys::ibv_destroy_cq, channel)
+            Handle::new(cq, sys::ibv_destroy_cq, Parent::Channel(channel))
         };
         let with = match (spec.compression, spec.timestamps) {
             (true, _) => " with compression",
@@ -79,17 +88,36 @@ impl Cq {
         let handle = handle.map_err(|cause| {
             pinning_error(format_args!("ibv_create_cq{with} on {device}"), cause)
         })?;
-        Ok(Self {
+        Ok(Self::over(handle, id))
+    }
+
+    /// # Safety
+    /// `cq` is live, and outlives the result.
+    pub unsafe fn adopt(context: &Arc<Context>, cq: NonNull<sys::ibv_cq>) -> Result<Self> {
+        // SAFETY: passed on from the caller.
+        context.check_is(unsafe { cq.as_ref() }.context, "completion queue")?;
+        let id = CqId::fresh();
+        let alias = Alias::new(context, cq.as_ptr(), id.0)
+            .ok_or_else(|| Error::invalid("another worker has adopted the completion queue"))?;
+        // SAFETY: passed on from the caller.
+        Ok(Self::over(
+            unsafe { Handle::borrowed(cq, Parent::Adopted(alias)) },
+            id,
+        ))
+    }
+
+    fn over(handle: Handle<sys::ibv_cq, Parent>, id: CqId) -> Self {
+        Self {
             handle,
             id,
             bell: None,
             is_armed: AtomicBool::new(false),
-        })
+        }
     }
 
     /// Lets [`wake`](Self::wake) make the descriptor readable.
     pub fn wakeable(mut self) -> Result<Self> {
-        self.bell = Some(Bell::beside(self.channel_fd())?);
+        self.bell = self.channel_fd().map(Bell::beside).transpose()?;
         Ok(self)
     }
 
@@ -108,11 +136,18 @@ impl Cq {
     }
 
     pub fn context(&self) -> &Context {
-        self.handle.needs().needs()
+        match self.handle.needs() {
+            Parent::Channel(channel) => channel.needs(),
+            Parent::Adopted(alias) => &alias.context,
+        }
     }
 
     pub fn id(&self) -> CqId {
         self.id
+    }
+
+    pub fn is_adopted(&self) -> bool {
+        matches!(self.handle.needs(), Parent::Adopted(_))
     }
 
     /// How many completions it holds without overrunning.
@@ -132,28 +167,53 @@ impl Cq {
         check(code, "mlx5dv_init_obj on a completion queue").map(|()| layout)
     }
 
-    pub fn channel_fd(&self) -> BorrowedFd<'_> {
-        let plain = || channel_fd(self.handle.needs());
-        self.bell.as_ref().map_or_else(plain, Bell::as_fd)
+    fn channel(&self) -> Option<NonNull<sys::ibv_comp_channel>> {
+        // SAFETY: the queue is live.
+        NonNull::new(unsafe { (*self.as_ptr()).channel })
+    }
+
+    fn kernel_fd(&self) -> Option<BorrowedFd<'_>> {
+        // SAFETY: the channel outlives its queues, and owns its descriptor.
+        Some(unsafe { BorrowedFd::borrow_raw((*self.channel()?.as_ptr()).fd) })
+    }
+
+    /// An adopted queue may have none.
+    pub fn channel_fd(&self) -> Option<BorrowedFd<'_>> {
+        self.bell.as_ref().map(Bell::as_fd).or(self.kernel_fd())
     }
 
     /// Reads and acknowledges the pending wake-ups, and counts them.
-    pub fn take_wakeups(&self) -> u32 {
+    pub fn take_wakeups(&self) -> Result<u32> {
+        // SAFETY: the channel outlives its queues.
+        let alone =
+            |channel: &NonNull<sys::ibv_comp_channel>| unsafe { (*channel.as_ptr()).refcnt } == 1;
+        let (Some(channel), Some(fd)) = (self.channel().filter(alone), self.kernel_fd()) else {
+            return Err(Error::unsupported(
+                "to sleep on an adopted completion queue, give it a completion channel that serves \
+                 no other; or read the channel yourself, with `interop::req_notify_cq`",
+            ));
+        };
+        let maker = if self.is_adopted() {
+            Maker::Program
+        } else {
+            Maker::Library
+        };
         let (mut cq, mut user, mut count) = (ptr::null_mut(), ptr::null_mut(), 0);
-        // SAFETY: the channel is live and serves only this queue.
-        while unsafe { sys::ibv_get_cq_event(self.handle.needs().as_ptr(), &mut cq, &mut user) }
-            == 0
+        while can_read_at_once(fd, maker)
+            // SAFETY: the channel is live and serves only this queue.
+            && unsafe { sys::ibv_get_cq_event(channel.as_ptr(), &mut cq, &mut user) } == 0
         {
             // SAFETY: the event just read is this queue's.
             unsafe { sys::ibv_ack_cq_events(cq, 1) };
             count += 1;
         }
-        count
+        Ok(count)
     }
 
     /// Sleeps until a wake-up may be pending. False once `deadline` has passed.
     pub fn await_wakeup(&self, deadline: Option<Instant>) -> Result<bool> {
-        wait_readable(self.channel_fd(), deadline)
+        self.channel_fd()
+            .map_or(Ok(false), |fd| wait_readable(fd, deadline))
     }
 
     /// Delays a wake-up until `count` completions have come or `microseconds` have passed.
@@ -190,11 +250,6 @@ impl Cq {
         let code = unsafe { sys::ibv_resize_cq(self.as_ptr(), entries as c_int) };
         check(code, format_args!("ibv_resize_cq to {entries} entries"))
     }
-}
-
-fn channel_fd(channel: &Channel) -> BorrowedFd<'_> {
-    // SAFETY: the live channel owns its descriptor.
-    unsafe { BorrowedFd::borrow_raw((*channel.as_ptr()).fd) }
 }
 
 fn compressed() -> sys::mlx5dv_cq_init_attr {

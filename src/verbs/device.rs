@@ -24,9 +24,12 @@ impl Device {
 
     /// Opens the device called `name`, such as `mlx5_0`.
     pub fn open(name: &str) -> Result<Self> {
-        let context = Arc::new(Context::open(name.trim())?);
+        Self::over(Context::open(name.trim())?)
+    }
+
+    pub(crate) fn over(context: Context) -> Result<Self> {
         Ok(Self {
-            domain: ProtectionDomain::on(context)?,
+            domain: ProtectionDomain::on(Arc::new(context))?,
         })
     }
 

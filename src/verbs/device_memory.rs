@@ -62,7 +62,7 @@ impl DeviceAllocation {
         // SAFETY: the registration owns the memory, and so its mapping.
         let registration = unsafe {
             let mr = sys::ibv_reg_dm_mr(domain.as_ptr(), memory.as_ptr(), 0, len, access.bits());
-            Registration::adopt(mr, domain, Address::new(0), len, access, Box::new(memory))
+            Registration::wrap(mr, domain, Address::new(0), len, access, Box::new(memory))
         }
         .map_err(|cause| Error::os("ibv_reg_dm_mr", cause))?;
         Ok(Self {

@@ -1,6 +1,7 @@
 //! Protection domains and thread domains.
 
 use std::fmt;
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::context::Context;
@@ -8,6 +9,10 @@ use super::handle::Handle;
 use super::{Device, DeviceInfo};
 use crate::error::{Error, Result};
 use crate::sys;
+
+/// Tells live protection domains apart, and keeps none alive.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct DomainId(pub usize);
 
 /// A group of memory and queues that may be used together. Clones name the same domain.
 ///
@@ -41,6 +46,45 @@ impl ProtectionDomain {
         }
     }
 
+    /// # Safety
+    /// `pd` is live, and outlives the result.
+    pub(crate) unsafe fn borrowed(device: &Device, pd: NonNull<sys::ibv_pd>) -> Result<Self> {
+        let context = device.context();
+        // SAFETY: passed on from the caller.
+        unsafe {
+            context.check_is(pd.as_ref().context, "protection domain")?;
+            Ok(Self {
+                handle: Arc::new(Handle::borrowed(pd, context.clone())),
+            })
+        }
+    }
+
+    /// The domain of the `what` that was made on `pd`: this one, if that is it or a parent domain of
+    /// it, or else another of its context.
+    ///
+    /// # Safety
+    /// `pd` is live, and outlives the result.
+    pub(super) unsafe fn or_sibling(&self, pd: *mut sys::ibv_pd, what: &str) -> Result<Self> {
+        // SAFETY: both are live, and the caller vouches for the rest.
+        unsafe {
+            self.context().check_is((*pd).context, what)?;
+            Ok(match (*pd).handle == (*self.as_ptr()).handle {
+                true => self.clone(),
+                false => Self {
+                    handle: Arc::new(Handle::borrowed(
+                        NonNull::new_unchecked(pd),
+                        self.context().clone(),
+                    )),
+                },
+            })
+        }
+    }
+
+    #[inline]
+    pub(crate) fn id(&self) -> DomainId {
+        DomainId(self.as_ptr().addr())
+    }
+
     pub(crate) fn context(&self) -> &Arc<Context> {
         self.handle.needs()
     }
@@ -57,7 +101,7 @@ impl ProtectionDomain {
 impl PartialEq for ProtectionDomain {
     #[inline]
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.handle, &other.handle)
+        self.id() == other.id()
     }
 }
 
@@ -112,12 +156,16 @@ impl ThreadDomain {
         })
     }
 
-    /// For a device without thread domains.
+    /// Its queue pairs ring the registers that libmlx5 shares out.
     pub fn shared(protection: &ProtectionDomain) -> Self {
         Self {
             protection: protection.clone(),
             parent: None,
         }
+    }
+
+    pub fn is_private(&self) -> bool {
+        self.parent.is_some()
     }
 
     #[inline]

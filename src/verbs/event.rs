@@ -14,6 +14,7 @@ use rustix::fs::{OFlags, fcntl_setfl};
 
 use super::bell::Bell;
 use super::context::Context;
+use super::handle::Maker;
 use crate::error::{Error, Result};
 use crate::sys;
 use crate::work::{PortNumber, QpNumber};
@@ -23,8 +24,8 @@ const KEPT_EVENTS: usize = 1 << 16;
 macro_rules! object_id {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-        pub struct $name(usize);
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name(pub(crate) usize);
 
         impl $name {
             pub(super) fn fresh() -> Self {
@@ -56,7 +57,7 @@ object_id!(
 );
 
 /// Something that happened on a device outside any request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Event {
     /// The completion queue overran or failed, and is dead.
@@ -104,13 +105,13 @@ pub enum Event {
 impl Event {
     /// # Safety
     /// `raw` came from `ibv_get_async_event` and is not yet acknowledged, so its object is live.
-    unsafe fn decode(raw: &sys::ibv_async_event) -> Self {
+    unsafe fn decode(raw: &sys::ibv_async_event, context: &Context) -> Self {
         // SAFETY: each closure is called only for the events that carry its member of the union.
         let (qp, cq, srq, port) = unsafe {
             (
                 || QpNumber::new((*raw.element.qp).qp_num),
-                || CqId((*raw.element.cq).cq_context.addr()),
-                || SrqId((*raw.element.srq).srq_context.addr()),
+                || context.cq_id(raw.element.cq),
+                || context.srq_id(raw.element.srq),
                 || PortNumber::new(raw.element.port_num as u8),
             )
         };
@@ -178,13 +179,18 @@ pub struct EventQueue {
     backlog: Mutex<Backlog>,
     /// It rings while the backlog has an event.
     bell: Bell,
+    /// A program reads the events of its own context, so the library then takes none unasked.
+    maker: Maker,
 }
 
 impl EventQueue {
-    pub(super) fn new(kernel: BorrowedFd<'_>) -> Result<Self> {
-        fcntl_setfl(kernel, OFlags::NONBLOCK)
-            .map_err(|cause| Error::os("making the event descriptor non-blocking", cause))?;
+    pub(super) fn new(kernel: BorrowedFd<'_>, maker: Maker) -> Result<Self> {
+        if maker == Maker::Library {
+            fcntl_setfl(kernel, OFlags::NONBLOCK)
+                .map_err(|cause| Error::os("making the event descriptor non-blocking", cause))?;
+        }
         Ok(Self {
+            maker,
             backlog: Mutex::default(),
             bell: Bell::beside(kernel)?,
         })
@@ -196,20 +202,49 @@ impl EventQueue {
 }
 
 impl Context {
+    /// # Safety
+    /// `cq` is live.
+    pub unsafe fn cq_id(&self, cq: *mut sys::ibv_cq) -> CqId {
+        // SAFETY: passed on from the caller.
+        CqId(
+            self.aliases
+                .get(cq)
+                .unwrap_or(unsafe { (*cq).cq_context.addr() }),
+        )
+    }
+
+    /// # Safety
+    /// `srq` is live.
+    pub unsafe fn srq_id(&self, srq: *mut sys::ibv_srq) -> SrqId {
+        // SAFETY: passed on from the caller.
+        SrqId(
+            self.aliases
+                .get(srq)
+                .unwrap_or(unsafe { (*srq).srq_context.addr() }),
+        )
+    }
+
+    fn kernel_events(&self) -> BorrowedFd<'_> {
+        // SAFETY: the open context owns the descriptor.
+        unsafe { BorrowedFd::borrow_raw((*self.as_ptr()).async_fd) }
+    }
+
     /// Moves the kernel's events to the backlog, and acknowledges them.
     fn collect_events(&self) -> MutexGuard<'_, Backlog> {
         let queue = &self.events;
         let mut backlog = queue.backlog.lock().unwrap_or_else(PoisonError::into_inner);
         let mut raw = MaybeUninit::<sys::ibv_async_event>::zeroed();
-        // SAFETY: the context is open, and `raw` is a valid place for the event.
-        while unsafe { sys::ibv_get_async_event(self.as_ptr(), raw.as_mut_ptr()) } == 0 {
+        while can_read_at_once(self.kernel_events(), queue.maker)
+            // SAFETY: the context is open, and `raw` is a valid place for the event.
+            && unsafe { sys::ibv_get_async_event(self.as_ptr(), raw.as_mut_ptr()) } == 0
+        {
             // SAFETY: the call filled `raw`; a destroy of its object waits for the acknowledgement.
             let event = unsafe {
-                let event = Event::decode(raw.assume_init_ref());
+                let event = Event::decode(raw.assume_init_ref(), self);
                 sys::ibv_ack_async_event(raw.as_mut_ptr());
                 event
             };
-            if let Event::LastReceiveReached(qp) = event {
+            if let (Event::LastReceiveReached(qp), Maker::Library) = (event, queue.maker) {
                 backlog.quiet.insert(qp);
             }
             if backlog.events.len() == KEPT_EVENTS {
@@ -240,18 +275,28 @@ impl Context {
     pub(super) fn await_last_receive(&self, qp: QpNumber, timeout: Duration) {
         // Another thread may collect the event, so no descriptor can be slept on for long.
         const GLANCE: Duration = Duration::from_millis(1);
-        // SAFETY: the open context owns the descriptor.
-        let kernel = unsafe { BorrowedFd::borrow_raw((*self.as_ptr()).async_fd) };
+        if self.events.maker == Maker::Program {
+            return std::thread::sleep(GLANCE);
+        }
         let start = Instant::now();
         while !self.collect_events().quiet.contains(&qp) && start.elapsed() < timeout {
-            let _ = wait_readable(kernel, Some(Instant::now() + GLANCE));
+            let _ = wait_readable(self.kernel_events(), Some(Instant::now() + GLANCE));
         }
     }
 
     /// Forgets that `qp` was quiet, once it is reset or its number is free.
     pub(super) fn forget_last_receive(&self, qp: QpNumber) {
-        self.collect_events().quiet.remove(&qp);
+        if self.events.maker == Maker::Library {
+            self.collect_events().quiet.remove(&qp);
+        }
     }
+}
+
+/// The library's own descriptors never block. A program's may, and its flags are left alone.
+pub(super) fn can_read_at_once(fd: BorrowedFd<'_>, maker: Maker) -> bool {
+    let mut watched = [PollFd::new(&fd, PollFlags::IN)];
+    maker == Maker::Library
+        || rustix::event::poll(&mut watched, Some(&Timespec::default())) == Ok(1)
 }
 
 /// Sleeps until `fd` may be readable. False once `deadline` has passed; `None` never does.

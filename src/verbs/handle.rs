@@ -9,6 +9,13 @@ use crate::error::{Error, Result};
 
 type Destroy<T> = unsafe extern "C" fn(*mut T) -> c_int;
 
+/// Who made a verbs object, and so who destroys it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Maker {
+    Library,
+    Program,
+}
+
 /// Owns a verbs object, and keeps alive what it needs: its parents, and any memory it covers.
 ///
 /// If the object cannot be destroyed the device may still use all of that, so it is leaked.
@@ -35,6 +42,21 @@ impl<T, Needs> Handle<T, Needs> {
             destroy,
             needs: ManuallyDrop::new(needs),
         })
+    }
+
+    /// Stands for an object that the program made, and will destroy.
+    ///
+    /// # Safety
+    /// `object` outlives the result.
+    pub unsafe fn borrowed(object: NonNull<T>, needs: Needs) -> Self {
+        extern "C" fn leave<T>(_: *mut T) -> c_int {
+            0
+        }
+        Self {
+            object,
+            destroy: leave,
+            needs: ManuallyDrop::new(needs),
+        }
     }
 
     #[inline(always)]

@@ -3,6 +3,8 @@
 #![allow(unsafe_code)]
 
 mod address;
+mod adopted_qp;
+mod alias;
 mod attributes;
 mod bell;
 mod clock;
@@ -26,13 +28,15 @@ mod transition;
 mod window;
 mod xrc;
 
-pub use address::{AddressHandle, GlobalRoute, Route};
+pub use address::{AddressHandle, GlobalRoute, Route, mlx5_vector_in};
+pub use adopted_qp::{QpFacts, StateWatch};
 pub use attributes::{AlternatePath, MigrationState, QpAttributes, QpState};
 pub use clock::{Clock, Timestamp};
+pub use context::Context;
 pub use cq::{Cq, CqSpec};
 pub use device::Device;
 pub use device_memory::DeviceAllocation;
-pub use domain::{ProtectionDomain, ThreadDomain};
+pub use domain::{DomainId, ProtectionDomain, ThreadDomain};
 pub use event::{CqId, Event, SrqId, wait_readable};
 pub use flow::{Filter, Flow, FlowKind, FlowSpec, Layer};
 pub use limits::DeviceInfo;

@@ -41,7 +41,7 @@ impl Mtu {
     pub(crate) const SAFE: Self = Self(3);
 
     /// The MTU of 256, 512, 1024, 2048 or 4096 bytes.
-    pub fn from_bytes(bytes: usize) -> Result<Self> {
+    pub fn new(bytes: usize) -> Result<Self> {
         (1..=5)
             .map(Self)
             .find(|mtu| mtu.bytes() == bytes)
@@ -63,6 +63,13 @@ impl Mtu {
 
     pub(super) fn to_verbs(self) -> sys::ibv_mtu {
         self.0.into()
+    }
+}
+
+/// Its size in bytes.
+impl fmt::Display for Mtu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.bytes().fmt(f)
     }
 }
 

@@ -8,7 +8,8 @@ use super::context::Context;
 use super::handle::{Handle, check};
 use super::memlock::pinning_error;
 use super::{
-    Cq, QpAttributes, QpState, Srq, ThreadDomain, XrcDomain, misfit, opened_qp, transition,
+    Cq, ProtectionDomain, QpAttributes, QpState, Srq, ThreadDomain, XrcDomain, misfit, opened_qp,
+    transition,
 };
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys;
@@ -75,11 +76,12 @@ pub struct QpSpec<'a> {
     pub dc_key: DcKey,
 }
 
-/// Only held, never read. A shared receive queue is kept alive by the queue pair's owner.
+/// What a queue pair keeps alive. A shared receive queue is kept alive by the queue pair's owner.
 #[allow(dead_code)]
-enum Parents {
+pub(super) enum Parents {
     Queues(ThreadDomain, Arc<Cq>, Arc<Cq>),
     Xrc(XrcDomain),
+    Adopted(ProtectionDomain),
 }
 
 pub struct Qp {
@@ -170,7 +172,7 @@ impl Qp {
         })
     }
 
-    fn from_handle(
+    pub(super) fn from_handle(
         handle: Handle<sys::ibv_qp, Parents>,
         context: &Arc<Context>,
         kind: QpKind,
@@ -195,6 +197,19 @@ impl Qp {
 
     pub fn kind(&self) -> QpKind {
         self.kind
+    }
+
+    /// An XRC target has none.
+    pub fn domain(&self) -> Option<&ProtectionDomain> {
+        match self.handle.needs() {
+            Parents::Queues(domain, ..) => Some(domain.protection()),
+            Parents::Adopted(domain) => Some(domain),
+            Parents::Xrc(_) => None,
+        }
+    }
+
+    pub fn is_adopted(&self) -> bool {
+        matches!(self.handle.needs(), Parents::Adopted(_))
     }
 
     /// A DC target has a number only once it is ready to receive.
@@ -339,12 +354,16 @@ impl Qp {
         check(code, "mlx5dv_init_obj on a queue pair").map(|()| layout)
     }
 
-    /// False means that the queue pair lives on, and the device may still use its buffers.
+    /// An adopted one is reset, and left to the program. False means that the device may still use
+    /// its buffers.
     #[must_use]
     pub fn destroy(mut self) -> bool {
         for (gid, lid) in self.groups.clone() {
             // A group that stays attached makes the destroy fail, which is reported.
             let _ = self.detach(gid, lid);
+        }
+        if self.is_adopted() {
+            return self.modify(&QpAttributes::to(QpState::Reset)).is_ok();
         }
         let number = self.number();
         let destroyed = self.handle.destroy();
@@ -376,7 +395,7 @@ fn mlx5(spec: &QpSpec<'_>) -> sys::mlx5dv_qp_init_attr {
 
 fn creation_error(spec: &QpSpec<'_>, cause: std::io::Error) -> Error {
     let (device, wanted) = (spec.domain.protection().context().name(), &spec.capacity);
-    let action = format_args!("ibv_create_qp for a {:?} queue pair on {device}", spec.kind);
+    let action = format_args!("ibv_create_qp ({:?}) on {device}", spec.kind);
     if spec.kind == QpKind::Ethernet && cause.raw_os_error() == Some(libc::EPERM) {
         return super::flow::explain_permission(Error::os(action, cause));
     }

@@ -54,7 +54,7 @@ impl Registration {
         // SAFETY: the caller vouches for the memory; the new region is handed straight over.
         unsafe {
             let mr = sys::ibv_reg_mr_iova2(pd, memory.cast(), len, start.get(), flags);
-            Self::adopt(mr, domain, start, len, access, owner)
+            Self::wrap(mr, domain, start, len, access, owner)
         }
         .map_err(|cause| {
             let device = domain.context().name();
@@ -81,7 +81,7 @@ impl Registration {
         // SAFETY: the kernel holds the dma-buf; the new region is handed straight over.
         unsafe {
             let mr = sys::ibv_reg_dmabuf_mr(domain.as_ptr(), offset, len, offset, fd, flags);
-            Self::adopt(mr, domain, Address::new(offset), len, access, Box::new(()))
+            Self::wrap(mr, domain, Address::new(offset), len, access, Box::new(()))
         }
         .map_err(|cause| {
             let error = Error::os(format_args!("ibv_reg_dmabuf_mr of {len} bytes"), cause);
@@ -95,7 +95,7 @@ impl Registration {
 
     /// # Safety
     /// `mr` is null or a new region of `domain`, over memory that stays valid while `owner` lives.
-    pub(super) unsafe fn adopt(
+    pub(super) unsafe fn wrap(
         mr: *mut sys::ibv_mr,
         domain: &ProtectionDomain,
         start: Address,
@@ -110,6 +110,30 @@ impl Registration {
             len,
             access,
         })
+    }
+
+    /// # Safety
+    /// `mr` is live, outlives the result, and was registered with `access`.
+    pub(crate) unsafe fn borrowed(
+        domain: &ProtectionDomain,
+        mr: ptr::NonNull<sys::ibv_mr>,
+        access: Access,
+    ) -> Result<Self> {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            let region: &sys::ibv_mr = mr.as_ref();
+            if domain.or_sibling(region.pd, "memory region")? != *domain {
+                return Err(Error::invalid(
+                    "the memory region was made on another protection domain; adopt that domain, and use it here",
+                ));
+            }
+            Ok(Self {
+                handle: Handle::borrowed(mr, (domain.clone(), Box::new(()))),
+                start: device_address(region.addr.cast(), access),
+                len: region.length,
+                access,
+            })
+        }
     }
 
     /// Changes the access, and the memory if `memory` is given. The keys may change.

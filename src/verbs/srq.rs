@@ -1,17 +1,25 @@
 //! The verbs shared receive queue.
 
+use std::ptr::NonNull;
 use std::sync::Arc;
 
+use super::alias::Alias;
 use super::handle::{Handle, check};
 use super::memlock::pinning_error;
-use super::{Cq, SrqId, ThreadDomain, XrcDomain};
+use super::{Cq, ProtectionDomain, SrqId, ThreadDomain, XrcDomain};
 use crate::error::{Error, Result};
 use crate::sys;
 use crate::work::SrqNumber;
 
 pub type SrqLayout = sys::mlx5dv_srq;
 
-type Parents = (ThreadDomain, Option<(XrcDomain, Arc<Cq>)>);
+/// Only held, never read.
+#[allow(dead_code)]
+enum Parents {
+    Plain(ThreadDomain),
+    Xrc(ThreadDomain, XrcDomain, Arc<Cq>),
+    Adopted(ProtectionDomain, Alias),
+}
 
 pub struct Srq {
     handle: Handle<sys::ibv_srq, Parents>,
@@ -53,13 +61,43 @@ impl Srq {
             attributes.xrcd = xrc.as_ptr();
             attributes.cq = cq.as_ptr();
         }
+        let parents = match xrc {
+            Some((xrc, cq)) => Parents::Xrc(domain.clone(), xrc, cq),
+            None => Parents::Plain(domain.clone()),
+        };
         // SAFETY: the handle keeps everything that the attributes name alive.
         let handle = unsafe {
             let srq = sys::ibv_create_srq_ex(context.as_ptr(), &mut attributes);
-            Handle::new(srq, sys::ibv_destroy_srq, (domain.clone(), xrc))
+            Handle::new(srq, sys::ibv_destroy_srq, parents)
         }
         .map_err(|cause| pinning_error(format_args!("ibv_create_srq on {}", info.name), cause))?;
         Ok(Self { handle, id, depth })
+    }
+
+    /// Gives the depth and the most pieces that the provider granted as well.
+    ///
+    /// # Safety
+    /// `srq` is live, and outlives the result.
+    pub unsafe fn adopt(
+        domain: &ProtectionDomain,
+        srq: NonNull<sys::ibv_srq>,
+    ) -> Result<(Self, usize, usize)> {
+        // SAFETY: passed on from the caller.
+        let domain = unsafe { domain.or_sibling(srq.as_ref().pd, "shared receive queue") }?;
+        let id = SrqId::fresh();
+        let alias = Alias::new(domain.context(), srq.as_ptr(), id.0)
+            .ok_or_else(|| Error::invalid("another worker has adopted the shared receive queue"))?;
+        // SAFETY: passed on from the caller.
+        let handle = unsafe { Handle::borrowed(srq, Parents::Adopted(domain.clone(), alias)) };
+        let mut adopted = Self {
+            handle,
+            id,
+            depth: 0,
+        };
+        let granted = adopted.query()?;
+        adopted.depth = (granted.max_wr as usize).min(1 << 15);
+        let depth = adopted.depth;
+        Ok((adopted, depth, granted.max_sge as usize))
     }
 
     #[inline]
@@ -72,7 +110,7 @@ impl Srq {
     }
 
     pub fn is_xrc(&self) -> bool {
-        self.handle.needs().1.is_some()
+        matches!(self.handle.needs(), Parents::Xrc(..))
     }
 
     pub fn number(&self) -> Result<SrqNumber> {
@@ -86,10 +124,14 @@ impl Srq {
     }
 
     pub fn limit(&self) -> Result<usize> {
+        Ok(self.query()?.srq_limit as usize)
+    }
+
+    fn query(&self) -> Result<sys::ibv_srq_attr> {
         let mut attributes = sys::ibv_srq_attr::default();
         // SAFETY: the queue is live, and `attributes` is a valid place for the answer.
         let code = unsafe { sys::ibv_query_srq(self.as_ptr(), &mut attributes) };
-        check(code, "ibv_query_srq").map(|()| attributes.srq_limit as usize)
+        check(code, "ibv_query_srq").map(|()| attributes)
     }
 
     pub fn set_limit(&self, limit: usize) -> Result<()> {
@@ -118,6 +160,7 @@ impl Srq {
     /// False means that the queue lives on, and the device may still fill its buffers.
     #[must_use]
     pub fn destroy(self) -> bool {
-        self.handle.destroy()
+        let is_ours = !matches!(self.handle.needs(), Parents::Adopted(..));
+        self.handle.destroy() && is_ours
     }
 }

@@ -55,6 +55,8 @@ pub struct Details {
     /// The sender's queue pair in bits 0-23, its service level in 24-27, GRH presence in 28-29.
     pub source: u32,
     pub source_lid: Lid,
+    /// Which of the port's LIDs the message came to.
+    pub path_bits: u8,
     pub timestamp: u64,
     /// Of an Ethernet frame; zero or one. A `bool` would lend its spare values to the `Result` around
     /// a completion, which every poll would then have to compute.
@@ -73,6 +75,7 @@ impl Details {
             immediate: 0,
             source: 0,
             source_lid: Lid::new(0),
+            path_bits: 0,
             timestamp: 0,
             checksums_valid: 0,
         }

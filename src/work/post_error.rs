@@ -1,18 +1,21 @@
 //! Why a post was refused.
 
 /// Why a post was refused. The queue is unchanged and stays usable.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
 #[non_exhaustive]
 pub enum PostError {
-    /// The queue pair is not ready to send.
+    /// The queue pair is not ready to send; or is an adopted one, and not ready for receives.
     #[error("the queue pair is not connected; call `connect` first")]
     NotConnected,
+    /// A snapshot has taken the queue over.
+    #[error("a snapshot has taken this queue over; post to the one that is restored from it")]
+    MovedToSnapshot,
     /// The send or receive queue has no room.
     #[error("the queue is full; ring any open batch, poll its completion queue, then post again")]
     QueueFull,
     /// One more request could overrun the completion queue.
     #[error(
-        "the completion queue has no room for another request; poll it and post again, or make it larger"
+        "the completion queue has no room for another request; poll it and post again, or make it larger (posted receives count too)"
     )]
     CompletionQueueFull,
     /// Inline data is longer than the queue pair's `max_inline`.

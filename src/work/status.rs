@@ -1,6 +1,7 @@
 //! Why a request failed.
 
-/// Why a request failed. After any of these the queue pair is in the error state.
+/// Why a request failed. Its queue pair is then in the error state; or, after an unreliable or
+/// datagram send, in [`SendError`](crate::QpState::SendError), in which it still receives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
 #[non_exhaustive]
 pub enum Status {

@@ -71,7 +71,7 @@ in_guest! {
 
     fn an_mtu_below_the_paths_is_refused() {
         let (address, server) = serve(listen(), |it| it.accept(&mut End::new().qp, b"", PATIENCE));
-        let mut end = End::with(DEVICE, ConnectOptions::new().mtu(Mtu::from_bytes(512)?));
+        let mut end = End::with(DEVICE, ConnectOptions::new().mtu(Mtu::new(512)?));
         assert_error(end.connect(address, b""), ErrorKind::Address, "4096, but the queue pair");
         assert_error(server.join().unwrap(), ErrorKind::PeerUnreachable, "gave up");
     }

@@ -36,12 +36,12 @@ fn a_peer_can_be_described_by_hand(lab: &Lab) -> Outcome {
     a.connect(&by_hand(b.endpoint()))?;
     b.connect(&by_hand(a.endpoint()))?;
     lab.assert_carries(&mut a, &mut b);
-    assert_eq!(a.query()?.mtu, Some(Mtu::from_bytes(1024)?));
+    assert_eq!(a.query()?.mtu, Some(Mtu::new(1024)?));
     Ok(())
 }
 
 fn the_smaller_mtu_wins(lab: &Lab) -> Outcome {
-    let (small, pool, data) = (Mtu::from_bytes(256)?, lab.pool(2, 5000), pattern(1, 5000));
+    let (small, pool, data) = (Mtu::new(256)?, lab.pool(2, 5000), pattern(1, 5000));
     let mut a = lab.end(|qp| qp.connect_options(ConnectOptions::new().mtu(small)));
     let mut b = lab.end(|qp| qp);
     connect(&mut a, &mut b);
@@ -49,11 +49,7 @@ fn the_smaller_mtu_wins(lab: &Lab) -> Outcome {
     a.receive(pool.take()?, 0)?;
     b.send(pool.copy_of(&data)?, 0)?;
     assert_eq!(*a.message(), *data);
-    assert_error(
-        Mtu::from_bytes(1500),
-        ErrorKind::InvalidInput,
-        &["not 1500"],
-    );
+    assert_error(Mtu::new(1500), ErrorKind::InvalidInput, &["not 1500"]);
     Ok(())
 }
 
@@ -188,7 +184,7 @@ mod soft {
         let (mut a, mut b) = (on_port(lab, 1), on_port(lab, 2));
         connect(&mut a, &mut b);
         assert_eq!((a.endpoint().lid.get(), b.endpoint().lid.get()), (3, 7));
-        assert_eq!(b.query()?.mtu, Some(Mtu::from_bytes(2048)?));
+        assert_eq!(b.query()?.mtu, Some(Mtu::new(2048)?));
         lab.assert_carries(&mut a, &mut b);
         lab.assert_carries(&mut b, &mut a);
         Ok(())

@@ -304,7 +304,7 @@ fn a_queue_of_another_worker_is_refused(lab: &Lab) -> Outcome {
     for builder in [
         lab.worker.reliable(&theirs),
         lab.worker.reliable(&ours).receive_cq(&theirs),
-        lab.worker.reliable(&ours).shared_receives(&shared),
+        lab.worker.reliable(&ours).shared_receive_queue(&shared),
     ] {
         assert_error(
             builder.build(),

@@ -189,7 +189,7 @@ fn a_worker_runs_on_the_core_it_is_given(lab: &Lab) -> Outcome {
     let (last, builder) = (*cores().last().unwrap(), lab.worker_on(&lab.device));
     let pinned = builder
         .clone()
-        .spawn(last, move |worker| Ok((worker.path(), cores())))?;
+        .spawn(last, move |worker| Ok::<_, Error>((worker.path(), cores())))?;
     assert_eq!(pinned.join().unwrap()?, (lab.worker.path(), vec![last]));
     let absent = builder
         .clone()
@@ -198,7 +198,7 @@ fn a_worker_runs_on_the_core_it_is_given(lab: &Lab) -> Outcome {
         .unwrap();
     assert_error(absent, ErrorKind::InvalidInput, &["runs on cores"]);
     assert_error(
-        builder.spawn(usize::MAX, |_| Ok(())),
+        builder.spawn(usize::MAX, |_| Ok::<_, Error>(())),
         ErrorKind::Limit,
         &["core"],
     );

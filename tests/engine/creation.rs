@@ -24,7 +24,7 @@ mod soft {
         shared.receive(pool.take()?, 0)?;
         let mut a = worker.reliable(&cq).receive_cq(&stamping).build()?;
         a.receive(pool.take()?, 0)?;
-        let mut b = worker.reliable(&cq).shared_receives(&shared).build()?;
+        let mut b = worker.reliable(&cq).shared_receive_queue(&shared).build()?;
         a.connect(&b.endpoint())?;
         b.connect(&a.endpoint())?;
 

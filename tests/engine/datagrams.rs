@@ -219,7 +219,10 @@ fn a_shared_queue_takes_datagrams(lab: &Lab) -> Outcome {
     let mut shared = lab.worker.shared_receive_queue(&cq).depth(4).build()?;
     let (mut a, b) = (
         end(lab),
-        lab.worker.datagram(&cq).shared_receives(&shared).build()?,
+        lab.worker
+            .datagram(&cq)
+            .shared_receive_queue(&shared)
+            .build()?,
     );
     shared.fill_receives(&pool, 0);
     let to = a.destination(&b.endpoint())?;

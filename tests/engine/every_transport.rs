@@ -52,7 +52,7 @@ mod soft {
     ) -> Outcome {
         let (mut a, mut inbox) = (sender(lab, start), Inbox::new(lab, options, None)?);
         let mut b = start(&lab.worker, &inbox.cq)
-            .shared_receives(&inbox.queue)
+            .shared_receive_queue(&inbox.queue)
             .build()?;
         connect(&mut a, &mut b);
         R::run(lab, &mut a, (), &mut inbox)
@@ -84,7 +84,7 @@ mod soft {
         let b = lab
             .worker
             .datagram(&inbox.cq)
-            .shared_receives(&inbox.queue)
+            .shared_receive_queue(&inbox.queue)
             .build()?;
         let to = a.destination(&b.endpoint())?;
         R::run(lab, &mut a, &to, &mut inbox)?;

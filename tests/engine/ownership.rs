@@ -252,7 +252,7 @@ fn objects_can_be_dropped_in_any_order(lab: &Lab) -> Outcome {
         let mut objects: Vec<Box<dyn Any>> = vec![Box::new(pool.take()?)];
         if steps >= 1 {
             let shared = worker.shared_receive_queue(&cq).depth(4).build()?;
-            let mut qp = worker.reliable(&cq).shared_receives(&shared).build()?;
+            let mut qp = worker.reliable(&cq).shared_receive_queue(&shared).build()?;
             if steps >= 2 {
                 qp.receive(pool.take()?, 0)?;
             }

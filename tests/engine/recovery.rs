@@ -191,7 +191,7 @@ mod soft {
             doomed = lab
                 .worker
                 .reliable(&hub.cq)
-                .shared_receives(&hub.shared)
+                .shared_receive_queue(&hub.shared)
                 .build()?;
             assert_eq!(doomed.number(), number);
             assert!(sender.reset()?.is_empty());

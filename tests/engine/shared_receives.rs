@@ -37,7 +37,7 @@ impl Hub {
         let small = |cq| lab.worker.reliable(cq).send_depth(16).receive_depth(4);
         let mut sender = small(&self.sent).build().unwrap();
         let mut receiver = small(&self.cq)
-            .shared_receives(&self.shared)
+            .shared_receive_queue(&self.shared)
             .build()
             .unwrap();
         connect(&mut sender, &mut receiver);
@@ -216,7 +216,7 @@ mod soft {
             lab.worker
                 .reliable(&cq)
                 .send_depth(4)
-                .shared_receives(&shared)
+                .shared_receive_queue(&shared)
                 .build()
         };
         let mut members: Vec<QueuePair> = (0..COUNT).map(|_| member()).collect::<Result<_>>()?;

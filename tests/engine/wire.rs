@@ -37,7 +37,7 @@ fn an_endpoint_has_its_golden_bytes() -> Outcome {
     endpoint.lid = Lid::new(0x107);
     endpoint.gid = Some("::ffff:192.0.2.1".parse::<Ipv6Addr>()?.into());
     endpoint.gid_kind = Some(GidKind::RoceV2);
-    endpoint.mtu = Mtu::from_bytes(2048)?;
+    endpoint.mtu = Mtu::new(2048)?;
     endpoint.reads_served = 16;
     endpoint.qkey = QKey::new(0x1122_3344);
     endpoint.dc_key = DcKey::new(0x0102_0304_0506_0708);

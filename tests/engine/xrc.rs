@@ -203,7 +203,7 @@ fn an_xrc_queue_keeps_its_completion_queue_to_itself(lab: &Lab) -> Outcome {
     let member = lab
         .worker
         .reliable(&a.cq)
-        .shared_receives(&inbox.queue)
+        .shared_receive_queue(&inbox.queue)
         .build();
     assert_error(member, invalid, &["only through an XRC target"]);
     let second = lab.worker.shared_receive_queue(&a.cq).xrc(&domain).build();

@@ -238,7 +238,7 @@ impl Bench<Reliable> {
 
     pub fn reconnect_with_responder_mtu(&mut self, bytes: usize) {
         let options = ConnectOptions::new();
-        self.reconnect_each(options, options.mtu(Mtu::from_bytes(bytes).unwrap()));
+        self.reconnect_each(options, options.mtu(Mtu::new(bytes).unwrap()));
     }
 
     fn reconnect_each(&mut self, requester: ConnectOptions, responder: ConnectOptions) {

@@ -114,7 +114,7 @@ scenarios! {
     } => "RemoteAccess Error | QpAccessError Error",
      rxe "RemoteAccess Error | Error";
     long_write_past_the_region(b: Reliable) {
-        b.reconnect(|options| options.mtu(Mtu::from_bytes(256).unwrap()));
+        b.reconnect(|options| options.mtu(Mtu::new(256).unwrap()));
         b.post(Request::write(b.source(PAGE), b.target().offset(1)));
     } => "RemoteAccess Error | QpAccessError Error",
      rxe "RemoteAccess Error | Error";

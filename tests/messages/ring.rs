@@ -10,7 +10,10 @@ on_both_paths!(
 
 fn sender_to<'a>(lab: &'a Lab, ring: &SharedReceiveRing) -> (End<'a>, End<'a>) {
     let eager = |qp: Builder| qp.connect_options(ConnectOptions::new().rnr_timer(1));
-    let (mut a, mut b) = (lab.end(eager), lab.end(|qp| eager(qp).receive_ring(ring)));
+    let (mut a, mut b) = (
+        lab.end(eager),
+        lab.end(|qp| eager(qp).shared_receive_ring(ring)),
+    );
     connect(&mut a, &mut b);
     (a, b)
 }

@@ -160,7 +160,7 @@ impl<'a> Party<'a> {
         Queues {
             rc: persist(|| match rc_is_shared {
                 true => sized!(worker.reliable(cq))
-                    .shared_receives(&self.shared)
+                    .shared_receive_queue(&self.shared)
                     .build(),
                 false => sized!(worker.reliable(cq)).build(),
             }),

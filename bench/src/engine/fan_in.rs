@@ -29,7 +29,7 @@ impl<T: Tier> FanIn<T> {
             .depth(ROUND)
             .build()?;
         let qps = (0..count).map(|_| -> Result<QueuePair> {
-            let builder = worker.reliable(&site.sends).shared_receives(&shared);
+            let builder = worker.reliable(&site.sends).shared_receive_queue(&shared);
             let mut qp = builder
                 .send_depth(ROUND.div_ceil(count))
                 .max_inline(0)

@@ -159,7 +159,7 @@ impl<T: Tier> Link<T> {
         let receiver = worker.reliable(&site.receives).receive_depth(ROUND);
         let mut sender = sender.max_inline(inline).build()?;
         let mut receiver = match &shared {
-            Some(shared) => receiver.shared_receives(shared).build()?,
+            Some(shared) => receiver.shared_receive_queue(shared).build()?,
             None => receiver.build()?,
         };
         sender.connect(&receiver.endpoint())?;

@@ -25,9 +25,8 @@ impl Queue {
     fn new(count: usize, stride: usize) -> Self {
         let [memory, record, uar] = [count * stride, 8, C_CQ_DOORBELL + 8].map(Guarded::new);
         record.write(0, &[0; 8]);
-        let words = record.start.cast();
         // SAFETY: the memory is as large as is said, and lives beside the ring.
-        let ring = unsafe { CqRing::new(memory.start, count, stride, words, uar.start, NUMBER) };
+        let ring = unsafe { CqRing::new(memory.ring(count, &record), uar.start, NUMBER) };
         Self {
             ring,
             count,

@@ -172,6 +172,7 @@ fn cqe_fields() {
     assert_eq!(offset_of!(Cqe, source), C_CQE_SOURCE);
     assert_eq!(offset_of!(Cqe, immediate), C_CQE_IMMEDIATE);
     assert_eq!(offset_of!(Cqe, byte_count), C_CQE_BYTE_COUNT);
+    assert_eq!(offset_of!(Cqe, path), C_CQE_PATH);
     assert_eq!(offset_of!(Cqe, timestamp), C_CQE_TIMESTAMP);
     assert_eq!(offset_of!(Cqe, qp), C_CQE_QPN);
     assert_eq!(offset_of!(Cqe, counter), C_CQE_COUNTER);
@@ -202,6 +203,12 @@ fn every_last_byte_of_a_cqe() {
         assert_eq!(found, expected, "{op_own:#x}");
         assert_eq!(cqe.mark().is_some(), opcode == C_CQE_INVALID);
         assert_eq!(cqe.is_plain_send(), opcode == C_CQE_REQ && format == 0);
+        let payload_at = match (expected, usize::from(format)) {
+            (Some((_, _, false)), C_INLINE_SCATTER_32) => Some(0),
+            (Some((_, _, false)), C_INLINE_SCATTER_64) => Some(C_CQE_SIZE),
+            _ => None,
+        };
+        assert_eq!(cqe.scattered().map(|(before, _)| before), payload_at);
         let plain = [C_CQE_RESP_WR_IMM, C_CQE_RESP_SEND, C_CQE_RESP_SEND_IMM];
         assert_eq!(
             !cqe.is_plain_send() && cqe.is_plain_receive(),

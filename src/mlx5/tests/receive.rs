@@ -25,7 +25,7 @@ fn every_list_in_every_slot() {
         let stride = 16 * room;
         let [memory, record] = [SLOTS * stride, 4].map(Guarded::new);
         // SAFETY: the memory is as large as is said, and outlives the ring.
-        let ring = unsafe { ReceiveRing::new(memory.start, SLOTS, stride, record.start.cast()) };
+        let ring = unsafe { ReceiveRing::new(memory.ring(SLOTS, &record)) };
         assert_eq!(ring.is_narrow(), room == 1);
         for counter in (1 << 16) - SLOTS as u64..(1 << 16) + SLOTS as u64 {
             for count in 0..=room {
@@ -61,7 +61,7 @@ fn a_device_that_follows_the_links_finds_each_shared_receive_in_turn() {
             memory.write(slot * stride, &laid_out(16, &[(C_SRQ_NEXT, 2, next)]));
         }
         // SAFETY: the memory is as large as is said, linked in order, and outlives the ring.
-        let ring = unsafe { SharedRing::new(memory.start, SLOTS, stride, record.start.cast()) };
+        let ring = unsafe { SharedRing::new(memory.ring(SLOTS, &record), (0, SLOTS - 1)) };
         assert_eq!(ring.is_narrow(), room == 1);
 
         // What the device has taken and not finished, and where it will look next.

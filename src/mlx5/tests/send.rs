@@ -49,7 +49,7 @@ impl Queue {
         let ring = unsafe {
             let doorbell = Doorbell::new(register.start.cast(), half, kind != Register::NoCopies);
             let (qp, doorbell) = (QpNumber::new(QP), Rc::new(doorbell));
-            SendRing::new(blocks.start, BLOCKS, record.start.cast(), qp, doorbell)
+            SendRing::new(blocks.ring(BLOCKS, &record), qp, doorbell)
         };
         Self {
             ring,
@@ -308,7 +308,7 @@ fn inline_data_of_every_length_is_read_within_its_bounds() {
                 &whole[100..][..third],
             ];
             let (joined, mut segments) = (parts.concat(), Vec::<Segment>::new());
-            inline::gathered(&parts, joined.len() as u32, |segment| {
+            inline::gathered(parts.into_iter(), joined.len() as u32, |segment| {
                 segments.push(segment)
             });
             assert_eq!(segments.as_bytes(), inline_segments(&joined));

@@ -35,6 +35,7 @@ impl SendQueue {
 
     fn renew_lease(&self, blocks: u64) -> Result<(), PostError> {
         let room = self.room_after(blocks)?;
+        self.rules.shut();
         self.refund_lease();
         // With no more than a quarter of the ring unsignalled, the rest always drains.
         let more = self.cq.admit(&self.lease, room.min(self.capacity / 4));
@@ -47,9 +48,7 @@ impl SendQueue {
 
     #[inline(always)]
     pub(super) fn room_after(&self, blocks: u64) -> Result<u64, PostError> {
-        if !self.ready.get() {
-            return Err(PostError::NotConnected);
-        }
+        self.readiness.check()?;
         let used = self.ledger.blocks_in_use().saturating_add(blocks);
         self.capacity.checked_sub(used).ok_or(PostError::QueueFull)
     }
@@ -60,6 +59,11 @@ impl SendQueue {
             .room
             .refund(unused.wrapping_add(self.unspent.take()));
         self.gate.set(0);
+    }
+
+    pub(super) fn end_lease(&self) {
+        self.refund_lease();
+        self.cq.room.end(&self.lease);
     }
 
     /// Adds `more` blocks, which are free in the ring, to the latest request.

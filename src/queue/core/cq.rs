@@ -10,12 +10,11 @@ use super::ledger::{Reporting, SendRecord};
 use super::receive::ReceiveRecord;
 use super::room::{Lease, Room};
 use super::source::{Entry, Shortcut, Source};
-use super::{QpCore, Table};
+use super::{QpCore, Table, WorkerCore};
 use crate::error::{Error, Result};
 use crate::memory::{Held, RawHeld};
 use crate::mlx5::{Cqe, Mark, Peeked, QpKey};
-use crate::queue::worker::WorkerCore;
-use crate::verbs::{Cq, CqSpec};
+use crate::verbs::{Context, Cq, CqSpec, DeviceInfo};
 use crate::work::{Details, Fault, Notice, Operation, QpNumber, cold_path};
 
 /// A finished request. Whoever gets it owns `held`.
@@ -79,63 +78,115 @@ pub struct CqCore {
     pub timestamp_mask: u64,
     pub source: Source,
     pub room: Room,
-    /// Set while an XRC receive queue has this queue to itself.
+    /// Set while one receive queue has this queue to itself.
     private_table: Cell<Option<Rc<Table>>>,
     /// Shared receives whose queue pair was dropped before they were polled.
     pub(super) set_aside: RefCell<VecDeque<Report>>,
+    /// Names the ring of lent buffers that reads this queue by itself, if one does.
+    pub lender: Cell<Option<&'static str>>,
 }
 
 /// Twice the capacity, so that there are spare entries to lease; one less, since the ring is the
 /// next power of two above.
-fn entries_for(capacity: usize, worker: &WorkerCore) -> Result<usize> {
-    let most = worker.domain.protection().device_info().max_completions;
+fn entries_for(capacity: usize, device: &DeviceInfo) -> Result<usize> {
+    let most = device.max_completions;
     Error::check_range("the completion queue's capacity", capacity, 1, most)?;
     Ok((2 * capacity - 1).min(most))
 }
 
 impl CqCore {
     pub fn new(
-        worker: Rc<WorkerCore>,
+        worker: &Rc<WorkerCore>,
+        context: &Arc<Context>,
         capacity: usize,
         timestamps: bool,
         compression: bool,
-    ) -> Result<Self> {
+    ) -> Result<Rc<Self>> {
+        worker.check_present()?;
         let spec = CqSpec {
-            entries: entries_for(capacity, &worker)?,
+            entries: entries_for(capacity, &context.info)?,
             timestamps,
             compression,
         };
-        let verbs = Cq::new(worker.domain.protection().context(), spec)?;
+        Self::driving(worker, Cq::new(context, spec)?, capacity, timestamps)
+    }
+
+    /// The queue over `verbs`, on which nothing is under way.
+    pub fn driving(
+        worker: &Rc<WorkerCore>,
+        verbs: Cq,
+        capacity: usize,
+        timestamps: bool,
+    ) -> Result<Rc<Self>> {
         let room = Room::new(capacity, verbs.entries());
-        Ok(Self {
+        let source = match worker.is_direct {
+            true => Source::direct(verbs)?,
+            false => Source::fallback(verbs, timestamps)?,
+        };
+        room.resume(room.entries() as u64, source.consumed());
+        Ok(Self::over(worker, source, room, timestamps))
+    }
+
+    pub(super) fn over(
+        worker: &Rc<WorkerCore>,
+        source: Source,
+        room: Room,
+        timestamps: bool,
+    ) -> Rc<Self> {
+        let core = Self {
+            worker: worker.clone(),
             last_key: Cell::new(QpKey::NONE),
             last: Cell::new(NonNull::dangling()),
             table: Cell::new(Rc::as_ptr(&worker.table)),
             timestamp_mask: if timestamps { u64::MAX } else { 0 },
-            source: match worker.is_direct() {
-                true => Source::direct(verbs)?,
-                false => Source::fallback(verbs.wakeable()?, timestamps),
-            },
+            source,
             room,
             private_table: Cell::new(None),
             set_aside: RefCell::default(),
-            worker,
-        })
+            lender: Cell::new(None),
+        };
+        worker.cqs.add(core.source.id, core)
+    }
+
+    /// The verbs object, if the queue has it and no snapshot has taken it over.
+    pub fn verbs(&self) -> Result<&Arc<Cq>> {
+        self.worker.check_present()?;
+        self.source
+            .verbs
+            .as_ref()
+            .ok_or_else(|| self.worker.without_verbs())
     }
 
     pub fn resize(&self, capacity: usize) -> Result<()> {
+        let verbs = self.verbs()?;
         let in_use = self.room.in_use(self.source.consumed()) as usize;
         self.source
-            .resize(entries_for(capacity, &self.worker)?.max(in_use))?;
-        self.room.resize(capacity, self.source.verbs.entries());
+            .resize(entries_for(capacity, &verbs.context().info)?.max(in_use))?;
+        self.room.resize(capacity, verbs.entries());
         Ok(())
     }
 
-    /// See [`Room::admit`]. This is the one place where the device must learn the consumer index:
-    /// it never has more to write than was granted on the strength of a published index.
+    /// See [`Room::admit`]. Here the device must learn the consumer index: it never has more to write
+    /// than was granted on the strength of a published index.
     #[inline]
     pub(super) fn admit(&self, lease: &Lease, wanted: u64) -> Option<u64> {
         self.room.admit(self.source.publish(), lease, wanted)
+    }
+
+    /// Takes credits whether there are any or not, since under verbs' rules the program answers for
+    /// the room. It counts on all that it has polled, which a native poll does not publish.
+    #[inline(always)]
+    pub(super) fn overdraw(&self, credits: u64) {
+        self.room.charge(credits);
+        if self.room.is_overdrawn() {
+            cold_path();
+            self.publish_for_overdraft();
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn publish_for_overdraft(&self) {
+        self.room.published.set(self.source.publish());
     }
 
     pub(super) fn free_credits(&self) -> u64 {
@@ -144,17 +195,28 @@ impl CqCore {
 
     /// Refuses a new queue of `worker` that this queue could not serve.
     pub fn check_usable_by(&self, worker: &Rc<WorkerCore>) -> Result<()> {
+        worker.check_present()?;
         if !Rc::ptr_eq(worker, &self.worker) {
             Err(Error::invalid(
                 "the completion or shared queue belongs to another worker",
             ))
-        } else if self.table.get() != Rc::as_ptr(&worker.table) {
+        } else if self.is_dedicated() {
             Err(Error::invalid(
-                "an XRC receive queue has this completion queue to itself",
+                "an XRC or raw Ethernet receive queue has this completion queue to itself",
             ))
         } else {
             Ok(())
         }
+    }
+
+    #[inline]
+    pub(super) fn is_dedicated(&self) -> bool {
+        self.table.get() != Rc::as_ptr(&self.worker.table)
+    }
+
+    pub(super) fn is_dedicated_to(&self, core: *const QpCore) -> bool {
+        // SAFETY: this queue owns the table.
+        self.is_dedicated() && unsafe { (*self.table.get()).get(QpNumber::default()) } == core
     }
 
     /// Sends every completion to `core`, or with null goes back to the worker's table.
@@ -167,6 +229,9 @@ impl CqCore {
         self.table
             .set(Rc::as_ptr(private.as_ref().unwrap_or(&self.worker.table)));
         self.private_table.set(private);
+        // A frame's CQE has its flow tag for a key, which could be the one that means none.
+        self.last
+            .set(NonNull::new(core.cast_mut()).unwrap_or(NonNull::dangling()));
         self.forget_last();
     }
 
@@ -182,7 +247,7 @@ impl CqCore {
     }
 
     #[inline(always)]
-    fn find_cached(&self, key: QpKey) -> Option<&QpCore> {
+    pub(super) fn find_cached(&self, key: QpKey) -> Option<&QpCore> {
         if key == self.last_key.get() {
             // SAFETY: a queue pair clears the key before it is freed, to one that no CQE has.
             return Some(unsafe { self.last.get().as_ref() });
@@ -253,7 +318,7 @@ impl CqCore {
                 Shortcut::Taken((report, true)) => return Some(report),
                 Shortcut::Taken((_, false)) => {}
                 Shortcut::Empty => return None,
-                Shortcut::Closed => return self.take_any(),
+                Shortcut::Closed => return self.take_scattered().or_else(|| self.take_any()),
             }
         }
     }
@@ -297,13 +362,14 @@ impl CqCore {
     #[inline(never)]
     fn take_any(&self) -> Option<Report> {
         loop {
-            let (report, qp) = match self.source.at(self.source.consumed())? {
+            let position = self.source.consumed();
+            let (report, qp) = match self.source.at(position)? {
                 Entry::Mark(Mark::Skip) => (None, None),
                 Entry::Mark(Mark::SetAside) => (self.set_aside.borrow_mut().pop_front(), None),
                 Entry::PageFault(notice) if self.retry(&notice) => (None, None),
                 Entry::Notice(notice) | Entry::PageFault(notice) => {
                     let qp = self.find(notice.details.qp);
-                    match qp.map(|qp| self.settle(qp, &notice)) {
+                    match qp.map(|qp| self.settle(qp, position, notice)) {
                         Some((report, false)) => return report,
                         Some((report, true)) => (report, qp.filter(|_| !notice.is_receive)),
                         None => (None, None),
@@ -327,9 +393,17 @@ impl CqCore {
             .is_some_and(|qp| qp.receive.retry(notice.counter))
     }
 
-    /// Gives the next request that `notice` finishes, and whether the notice is used up.
+    /// Gives the next request that the notice at `position` finishes, and whether it is used up.
     #[inline]
-    pub(super) fn settle(&self, qp: &QpCore, notice: &Notice) -> (Option<Report>, bool) {
+    pub(super) fn settle(
+        &self,
+        qp: &QpCore,
+        position: u64,
+        mut notice: Notice,
+    ) -> (Option<Report>, bool) {
+        if self.worker.is_direct {
+            self.deliver(qp, position, &mut notice);
+        }
         if notice.is_receive {
             let record = qp.receive.settle(notice.counter);
             let report =
@@ -358,6 +432,10 @@ impl CqCore {
 
 impl Drop for CqCore {
     fn drop(&mut self) {
+        self.worker.cqs.remove(&self.source.id);
+        if self.verbs().is_ok_and(|verbs| verbs.is_adopted()) {
+            self.source.park();
+        }
         for report in self.set_aside.take() {
             // SAFETY: the report owns it, and its receive has finished.
             drop(unsafe { Held::from_raw(report.held) });

@@ -59,6 +59,10 @@ impl SendQueue {
             // SAFETY: passed on from the caller; there is no payload.
             return unsafe { self.post_general(&posting, Doorbell::Now) };
         }
+        // It would wait for a completion that is not coming.
+        if self.rules.ends_unsignalled(&self.ledger) {
+            return Err(PostError::DirectPathOnly);
+        }
         self.claim(1, Flags::empty())?;
         // SAFETY: passed on from the caller.
         unsafe { self.ring_from(self.begin_batch()) };

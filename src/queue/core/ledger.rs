@@ -41,6 +41,8 @@ impl Reporting {
 pub struct SendRecord {
     pub id: u64,
     pub kind: RecordKind,
+    /// Of a look-alike's request: its queue's extra blocks so far, which turn blocks into requests.
+    pub extra_before: u32,
     pub held: RawHeld,
 }
 
@@ -85,7 +87,7 @@ pub struct SendLedger {
     pub held_until: Cell<u64>,
     /// The end of the latest request of more than one block.
     pub wide_until: Cell<u64>,
-    failed: Cell<bool>,
+    pub failed: Cell<bool>,
 }
 
 impl SendLedger {
@@ -94,7 +96,15 @@ impl SendLedger {
         Self {
             producer: Cell::new(0),
             consumer: Cell::new(0),
-            records: Records::new(blocks, SendRecord { id, held, kind }),
+            records: Records::new(
+                blocks,
+                SendRecord {
+                    id,
+                    kind,
+                    extra_before: 0,
+                    held,
+                },
+            ),
             held_until: Cell::new(0),
             wide_until: Cell::new(0),
             failed: Cell::new(false),

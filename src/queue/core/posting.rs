@@ -10,7 +10,7 @@ use crate::memory::RawHeld;
 use crate::mlx5::overhead;
 use crate::mlx5::wqe::{self, Segment};
 use crate::queue::op::Op;
-use crate::verbs::ProtectionDomain;
+use crate::verbs::DomainId;
 use crate::work::{
     Contents, Data, Flags, INLINED_HEADER, Limits, Operation, PostError, Shape, Size, Work,
 };
@@ -24,7 +24,7 @@ pub trait Aim: Copy {
     fn for_verbs(&self) -> fallback::Aim<'_>;
 
     #[inline(always)]
-    fn belongs_to(&self, _: &ProtectionDomain) -> bool {
+    fn belongs_to(&self, _: DomainId) -> bool {
         true
     }
 }
@@ -96,6 +96,7 @@ impl<O: Op, A: Aim, D: Data> Posting<O, A, D> {
         SendRecord {
             id: self.work.id,
             held: self.held,
+            extra_before: 0,
             kind: RecordKind {
                 reporting: match (
                     self.held != RawHeld::NOTHING,

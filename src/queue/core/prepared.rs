@@ -36,6 +36,7 @@ pub struct Template<const N: usize> {
 struct Label {
     id: u64,
     kind: RecordKind,
+    extra_before: u32,
 }
 
 const _: () = assert!(size_of::<Label>() == std::mem::offset_of!(SendRecord, held));
@@ -59,7 +60,11 @@ impl<const N: usize> Template<N> {
         let SendRecord { id, kind, .. } = posting.record(posting.blocks(size));
         let mut template = Self {
             image,
-            label: Label { id, kind },
+            label: Label {
+                id,
+                kind,
+                extra_before: 0,
+            },
             work: posting.work,
             len: N,
             quick_len: 0,
@@ -158,7 +163,7 @@ impl SendQueue {
         let posting = template.posting(op, aim);
         let fits = (O::SHAPE != Shape::Frame && N <= Limits::ALWAYS_INLINE as usize)
             || template.quick_len <= self.limits.inline_bytes;
-        (fits && aim.belongs_to(&self.domain))
+        (fits && aim.belongs_to(self.domain))
             .then(|| posting.blocks(posting.shaped(Size::inline(N))))
     }
 
@@ -237,6 +242,7 @@ impl SendQueue {
         self.push(SendRecord {
             id: 0,
             kind: RecordKind::IDLE,
+            extra_before: 0,
             held: RawHeld::NOTHING,
         });
         Ok(Some(Armed {

@@ -1,4 +1,4 @@
-//! The beginning and the end of a queue pair's life on its completion queues.
+//! The end of a queue pair's life on its completion queues.
 //!
 //! libmlx5 does not clean a ring that it has handed over, so a CQE could outlive its queue pair and
 //! be taken for one of the next with that number.
@@ -32,7 +32,7 @@ impl CqCore {
             let (mut mark, mut used_up) = (Mark::Skip, false);
             while !used_up {
                 let report;
-                (report, used_up) = self.settle(qp, &notice);
+                (report, used_up) = self.settle(qp, position, notice);
                 if let Some(kept) = report.and_then(&mut *each) {
                     self.set_aside.borrow_mut().push_back(kept);
                     mark = Mark::SetAside;
@@ -44,27 +44,6 @@ impl CqCore {
 }
 
 impl QpCore {
-    fn cqs(&self) -> impl Iterator<Item = &CqCore> {
-        let (send, receive) = (&self.send.cq, &self.receive.cq);
-        let other = (!Rc::ptr_eq(send, receive)).then_some(&**receive);
-        [&**send].into_iter().chain(other)
-    }
-
-    /// Makes the queue pair known to its completion queues.
-    ///
-    /// # Safety
-    /// [`destroy`](Self::destroy) is called before the last reference goes.
-    pub unsafe fn enrol(self: &Rc<Self>) {
-        // SAFETY: `destroy` removes the entry, or leaks `self`.
-        unsafe {
-            self.send
-                .cq
-                .worker
-                .table
-                .insert(self.send.qp, Rc::as_ptr(self))
-        };
-    }
-
     /// Gets every entry of the queue pair that is still to come into a place where `purge` finds it.
     fn quiesce(&self, qp: &mut Qp) {
         if self.receive.is_shared() {
@@ -98,7 +77,7 @@ impl QpCore {
 
     /// Destroys `qp`, and frees the memory of its requests. Receives that it took from a shared
     /// queue are still reported, as flushed and of no queue pair, so that they can be posted again.
-    pub fn destroy(self: &Rc<Self>, mut qp: Qp) {
+    pub(super) fn destroy(self: &Rc<Self>, mut qp: Qp) {
         self.quiesce(&mut qp);
         if !qp.destroy() {
             return std::mem::forget(self.clone());
@@ -113,21 +92,14 @@ impl QpCore {
             }
             discard(report)
         });
-        self.send.cq.worker.table.remove(self.send.qp);
-        self.cqs().for_each(CqCore::forget_last);
+        self.withdraw();
     }
 
-    /// Gives an XRC receive queue every completion of its completion queue. The CQE names the
-    /// target that the message came through, which may be another process's.
-    ///
-    /// # Safety
-    /// [`destroy_xrc`](Self::destroy_xrc) is called before the last reference goes.
-    pub unsafe fn enrol_xrc(self: &Rc<Self>) {
-        // SAFETY: `destroy_xrc` undoes this, or leaks `self`.
-        unsafe { self.receive.cq.dedicate(Rc::as_ptr(self)) };
-    }
-
-    pub fn destroy_xrc(self: &Rc<Self>) {
+    /// Destroys the XRC receive queue that this stands in for, if it is here.
+    pub(super) fn destroy_xrc(self: &Rc<Self>) {
+        if self.receive.with_srq(|_| ()).is_none() {
+            return;
+        }
         if !self.receive.destroy_srq() {
             return std::mem::forget(self.clone());
         }
@@ -139,13 +111,12 @@ impl QpCore {
                 Some(Entry::Mark(_)) => {}
                 Some(_) => {
                     cq.source.mark(position, Mark::Skip);
-                    // Its record will be refunded, and the mark returns a credit as well.
+                    // Its record was refunded, and the mark returns a credit as well.
                     cq.room.charge(1);
                 }
             }
         }
-        // SAFETY: null names nothing.
-        unsafe { cq.dedicate(ptr::null()) };
+        self.withdraw();
     }
 }
 

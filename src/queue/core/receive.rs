@@ -5,12 +5,13 @@ use std::hint::unreachable_unchecked;
 use std::rc::Rc;
 
 use super::CqCore;
+use super::readiness::Readiness;
 use super::records::Records;
 use super::room::Lease;
 use crate::fallback::Receiver;
 use crate::memory::{Held, RawHeld};
 use crate::mlx5::{ReceiveRing, SharedRing};
-use crate::verbs::Srq;
+use crate::verbs::{Srq, SrqId};
 use crate::work::{Contents, Data, Limits, PostError, Sge, cold_path};
 
 #[derive(Clone, Copy)]
@@ -20,7 +21,7 @@ pub struct ReceiveRecord {
     pub held: RawHeld,
 }
 
-const VACANT: ReceiveRecord = ReceiveRecord {
+pub(super) const VACANT: ReceiveRecord = ReceiveRecord {
     id: 0,
     held: RawHeld::VACANT,
 };
@@ -45,36 +46,38 @@ struct Gate {
     limit: Cell<u64>,
 }
 
+#[derive(Clone, Copy)]
+pub struct Sharing {
+    pub id: SrqId,
+    pub is_xrc: bool,
+}
+
 #[repr(C, align(128))]
 pub struct ReceiveQueue {
     /// Receives posted in all.
-    producer: Cell<u64>,
+    pub(super) producer: Cell<u64>,
     /// For a direct ring of one piece to a receive.
     ring_gate: Gate,
     /// For such a shared queue.
     shared_gate: Gate,
     /// Receives finished in all.
-    consumer: Cell<u64>,
-    records: Records<ReceiveRecord, 16>,
+    pub(super) consumer: Cell<u64>,
+    pub(super) records: Records<ReceiveRecord, 16>,
     limits: Limits,
-    backend: Backend,
-    lease_end: Cell<u64>,
+    pub(super) backend: Backend,
+    pub(super) lease_end: Cell<u64>,
     lease: Lease,
     capacity: u64,
-    pub is_shared: bool,
-    srq: RefCell<Option<Srq>>,
+    pub readiness: Readiness,
+    pub sharing: Option<Sharing>,
+    /// A shared queue has it, unless that was destroyed or is with a snapshot.
+    pub(super) srq: RefCell<Option<Srq>>,
     pub cq: Rc<CqCore>,
 }
 
 impl ReceiveQueue {
     /// On the direct path `capacity` is that of the ring; a shared ring has one more slot.
-    pub fn new(
-        backend: Backend,
-        capacity: usize,
-        pieces: usize,
-        srq: Option<Srq>,
-        cq: Rc<CqCore>,
-    ) -> Self {
+    pub fn new(backend: Backend, capacity: usize, pieces: usize, cq: Rc<CqCore>) -> Self {
         if capacity > 0 {
             cq.room.join();
         }
@@ -94,19 +97,26 @@ impl ReceiveQueue {
             lease_end: Cell::new(0),
             lease: Lease::default(),
             capacity: capacity as u64,
-            is_shared: srq.is_some(),
-            srq: RefCell::new(srq),
+            readiness: Readiness::new(true),
+            sharing: None,
+            srq: RefCell::default(),
             cq,
         }
     }
 
+    pub fn share(mut self, sharing: Sharing, srq: Option<Srq>) -> Rc<Self> {
+        (self.sharing, self.srq) = (Some(sharing), RefCell::new(srq));
+        self.cq.worker.clone().srqs.add(sharing.id, self)
+    }
+
+    #[inline]
     pub fn is_shared(&self) -> bool {
-        self.is_shared
+        self.sharing.is_some()
     }
 
     /// Whether it stands in for a shared receive ring, which settles its own receives.
     pub fn is_ring(&self) -> bool {
-        self.is_shared && matches!(self.backend, Backend::Absent)
+        self.is_shared() && matches!(self.backend, Backend::Absent)
     }
 
     pub fn with_srq<R>(&self, use_it: impl FnOnce(&Srq) -> R) -> Option<R> {
@@ -199,22 +209,45 @@ impl ReceiveQueue {
         } else if counter >= self.lease_end.get() {
             self.renew_lease()?;
         }
+        // SAFETY: passed on from the caller.
+        unsafe {
+            self.append(data.single(), pieces(&data), record)?;
+            if publish {
+                self.publish();
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes a receive that has room and is paid for. `single` is the whole of `list`, where that
+    /// is known.
+    ///
+    /// # Safety
+    /// As for [`post`](Self::post).
+    #[inline(always)]
+    pub(super) unsafe fn append(
+        &self,
+        single: Option<Sge>,
+        list: impl Iterator<Item = Sge>,
+        record: ReceiveRecord,
+    ) -> Result<(), PostError> {
+        let counter = self.producer.get();
         let slot = match &self.backend {
             Backend::Ring(ring) => {
-                ring.write(counter, pieces(&data));
+                ring.write(counter, list);
                 counter
             }
-            Backend::SharedRing(ring) => ring.write(pieces(&data)) as u64,
+            Backend::SharedRing(ring) => ring.write(list) as u64,
             Backend::Verbs(receiver) => {
                 // SAFETY: passed on from the caller.
-                unsafe { receiver.post(counter as u16, data.single(), pieces(&data)) }?;
+                unsafe { receiver.post(counter as u16, single, list) }?;
                 counter
             }
             Backend::SharedVerbs(receiver, free) => {
                 let mut free = free.borrow_mut();
                 let slot = *free.last().ok_or(PostError::QueueFull)?;
                 // SAFETY: passed on from the caller.
-                unsafe { receiver.post(slot, data.single(), pieces(&data)) }?;
+                unsafe { receiver.post(slot, single, list) }?;
                 free.pop();
                 slot.into()
             }
@@ -222,10 +255,6 @@ impl ReceiveQueue {
         };
         self.records.at(slot).set(record);
         self.producer.set(counter + 1);
-        if publish {
-            // SAFETY: passed on from the caller.
-            unsafe { self.publish() };
-        }
         Ok(())
     }
 
@@ -239,12 +268,13 @@ impl ReceiveQueue {
 
     #[cold]
     fn renew_lease(&self) -> Result<(), PostError> {
+        self.readiness.check()?;
         let more = self.cq.admit(&self.lease, u64::MAX);
         self.set_lease_end(self.producer.get() + 1 + more.ok_or(PostError::CompletionQueueFull)?);
         Ok(())
     }
 
-    fn set_lease_end(&self, end: u64) {
+    pub(super) fn set_lease_end(&self, end: u64) {
         self.lease_end.set(end);
         let gate = match &self.backend {
             Backend::Ring(ring) if ring.is_narrow() => &self.ring_gate,
@@ -264,6 +294,7 @@ impl ReceiveQueue {
         // SAFETY: each receive was complete, and its memory vouched for, when it was posted.
         unsafe {
             match &self.backend {
+                _ if self.readiness.has_moved() => {}
                 Backend::Ring(ring) => ring.publish(self.producer.get()),
                 Backend::SharedRing(ring) => ring.publish(self.producer.get()),
                 _ => {}
@@ -283,6 +314,27 @@ impl ReceiveQueue {
         unsafe { (*cell.as_ptr()).held = RawHeld::VACANT };
         self.consumer.set(self.consumer.get() + 1);
         Some(record)
+    }
+
+    /// Copies `payload`, which came in the CQE that names a receive, to that receive's buffers.
+    /// False if it does not fit.
+    ///
+    /// # Safety
+    /// The CPU may write those buffers.
+    #[inline(always)]
+    pub(super) unsafe fn fill(&self, named: u16, payload: &[u8]) -> bool {
+        let is_posted = |slot: u64| -> bool { self.records.at(slot).get().held != RawHeld::VACANT };
+        let oldest = self.consumer.get();
+        // SAFETY: the receive is posted, and the caller vouches for the rest.
+        unsafe {
+            match &self.backend {
+                Backend::Ring(ring) => is_posted(oldest) && ring.fill(oldest, payload),
+                Backend::SharedRing(ring) => {
+                    is_posted(named.into()) && ring.fill(named.into(), payload)
+                }
+                _ => false,
+            }
+        }
     }
 
     /// Takes out the receive that a CQE names. The queue is a direct one.
@@ -326,13 +378,19 @@ impl ReceiveQueue {
         true
     }
 
+    pub(super) fn end_lease(&self) {
+        let producer = self.producer.get();
+        self.cq
+            .room
+            .refund(self.lease_end.get().saturating_sub(producer));
+        self.cq.room.end(&self.lease);
+        self.set_lease_end(producer);
+    }
+
     /// Takes out every receive that is left, and starts afresh. The device has let go of the queue,
     /// and its completions have been purged.
     pub(super) fn clear(&self, mut each: impl FnMut(ReceiveRecord)) {
-        self.cq
-            .room
-            .refund(self.lease_end.get().saturating_sub(self.producer.get()));
-        self.cq.room.end(&self.lease);
+        self.end_lease();
         let oldest = self.consumer.get();
         for record in (0..self.records.len() as u64).filter_map(|age| self.take(oldest + age)) {
             self.cq.room.refund(1);
@@ -343,9 +401,14 @@ impl ReceiveQueue {
         self.set_lease_end(0);
     }
 
-    /// Destroys the shared queue, if this is one. False if it lives on.
+    /// Destroys the shared queue and frees its buffers. False if there is none, or it lives on.
     pub(super) fn destroy_srq(&self) -> bool {
-        self.srq.take().is_none_or(Srq::destroy)
+        let is_gone = self.srq.take().is_some_and(Srq::destroy);
+        if is_gone {
+            // SAFETY: the device has let go, and each record is taken out once.
+            self.clear(|record| drop(unsafe { Held::from_raw(record.held) }));
+        }
+        is_gone
     }
 }
 
@@ -360,11 +423,11 @@ fn pieces(data: &impl Data) -> impl Iterator<Item = Sge> {
 
 impl Drop for ReceiveQueue {
     fn drop(&mut self) {
-        // A queue pair that could not be destroyed is leaked along with its queues, so only a shared
-        // queue can still be the device's here.
-        if self.destroy_srq() {
-            // SAFETY: the device has let go, and each record is taken out once.
-            self.clear(|record| drop(unsafe { Held::from_raw(record.held) }));
+        // What is still posted after this is the device's, and so is leaked.
+        self.destroy_srq();
+        self.end_lease();
+        if let Some(sharing) = &self.sharing {
+            self.cq.worker.srqs.remove(&sharing.id);
         }
         if self.capacity > 0 {
             self.cq.room.leave();

@@ -18,6 +18,8 @@ const LONGEST_LEASE: u64 = 255;
 pub struct Room {
     /// The free credits, less the CQEs consumed in all. It wraps.
     balance: Cell<u64>,
+    /// The device knows of at least this many consumed CQEs.
+    pub published: Cell<u64>,
     capacity: Cell<u64>,
     entries: Cell<u64>,
     leased: Cell<u64>,
@@ -35,6 +37,7 @@ impl Room {
     pub fn new(capacity: usize, entries: usize) -> Self {
         Self {
             balance: Cell::new(entries as u64),
+            published: Cell::new(0),
             capacity: Cell::new(capacity as u64),
             entries: Cell::new(entries as u64),
             leased: Cell::new(0),
@@ -46,6 +49,22 @@ impl Room {
     #[inline(always)]
     pub fn capacity(&self) -> usize {
         self.capacity.get() as usize
+    }
+
+    pub fn entries(&self) -> usize {
+        self.entries.get() as usize
+    }
+
+    /// The free credits, which a look-alike's posts can take below zero. It wraps.
+    #[inline(always)]
+    pub fn credits(&self, consumed: u64) -> u64 {
+        self.balance.get().wrapping_add(consumed)
+    }
+
+    /// Carries on with `credits` on a ring of which the device knows `consumed` entries to be taken.
+    pub fn resume(&self, credits: u64, consumed: u64) {
+        self.balance.set(credits.wrapping_sub(consumed));
+        self.published.set(consumed);
     }
 
     pub fn queues(&self) -> u64 {
@@ -74,7 +93,7 @@ impl Room {
 
     #[inline]
     pub fn free(&self, consumed: u64) -> u64 {
-        (self.balance.get().wrapping_add(consumed) as i64).max(0) as u64
+        (self.credits(consumed) as i64).max(0) as u64
     }
 
     pub fn in_use(&self, consumed: u64) -> u64 {
@@ -90,6 +109,12 @@ impl Room {
     #[inline]
     pub fn charge(&self, credits: u64) {
         self.refund(credits.wrapping_neg());
+    }
+
+    /// Whether more could complete than the device knows it has room for.
+    #[inline(always)]
+    pub fn is_overdrawn(&self) -> bool {
+        (self.credits(self.published.get()) as i64) < 0
     }
 
     /// Takes a credit for one request, and leases up to `wanted` more in place of the queue's last

@@ -6,14 +6,18 @@ use std::rc::Rc;
 
 use super::CqCore;
 use super::ledger::{Finisher, RecordKind, SendLedger, SendRecord};
+use super::lookalike::VerbsRules;
 use super::posting::{Aim, Posting};
+use super::readiness::{Readiness, Stage};
 use super::room::Lease;
 use crate::fallback::Sender;
 use crate::memory::RawHeld;
-use crate::mlx5::{SendRing, Wqe};
+use crate::mlx5::{SendRing, Wqe, overhead};
 use crate::queue::op::Op;
-use crate::verbs::ProtectionDomain;
-use crate::work::{Data, Flags, Limits, Opcode, PostError, QpNumber, Shape, Size, cold_path};
+use crate::verbs::{DomainId, QpKind};
+use crate::work::{
+    Data, Flags, Limits, Opcode, Operation, PostError, QpNumber, Shape, Size, cold_path,
+};
 
 /// When a request's doorbell is rung.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,6 +33,19 @@ pub enum Backend {
     Absent,
 }
 
+/// What a send queue was made with.
+#[derive(Clone, Copy)]
+pub struct SendSpec {
+    pub qp: QpNumber,
+    pub kind: QpKind,
+    pub domain: DomainId,
+    /// The requests that the provider granted. Zero means that there is no such queue.
+    pub depth: usize,
+    pub limits: Limits,
+    /// The program's `sq_sig_all`, which only the look-alike of `ibv_post_send` heeds.
+    pub signals_all: bool,
+}
+
 #[repr(C)]
 pub struct SendQueue {
     pub(super) ledger: SendLedger,
@@ -40,7 +57,7 @@ pub struct SendQueue {
 
     pub(super) backend: Backend,
     pub(super) limits: Limits,
-    has_atomics: bool,
+    pub(super) has_atomics: bool,
     /// Where the latest request of more than one block begins.
     pub(super) last_wide: Cell<u64>,
     /// Where the leased credits run out, counted in blocks.
@@ -49,26 +66,20 @@ pub struct SendQueue {
     pub(super) unspent: Cell<u64>,
     pub(super) lease: Lease,
     pub(super) capacity: u64,
-    pub(super) ready: Cell<bool>,
+    pub readiness: Readiness,
     /// Set by a change to a memory window, for the request after it.
     pub(super) needs_small_fence: Cell<bool>,
     /// Where the requests begin whose doorbell was put off.
     pub(super) deferred: Cell<Option<u64>>,
     pub(super) qp: QpNumber,
-    pub(super) domain: ProtectionDomain,
+    pub domain: DomainId,
     pub cq: Rc<CqCore>,
+    pub(super) rules: VerbsRules,
 }
 
 impl SendQueue {
     /// `capacity` is in blocks on the direct path, where it is the ring's, and otherwise in requests.
-    pub fn new(
-        backend: Backend,
-        capacity: usize,
-        limits: Limits,
-        qp: QpNumber,
-        cq: Rc<CqCore>,
-    ) -> Self {
-        let domain = cq.worker.domain.protection().clone();
+    pub fn new(backend: Backend, capacity: usize, spec: &SendSpec, cq: Rc<CqCore>) -> Self {
         if capacity > 0 {
             cq.room.join();
         }
@@ -76,18 +87,19 @@ impl SendQueue {
             gate: Cell::new(0),
             ledger: SendLedger::new(capacity),
             backend,
-            limits,
-            has_atomics: domain.device_info().has_atomics,
+            limits: spec.limits,
+            has_atomics: cq.worker.has_atomics,
             last_wide: Cell::new(0),
             lease_end: Cell::new(0),
             unspent: Cell::new(0),
             lease: Lease::default(),
             capacity: capacity as u64,
-            ready: Cell::new(false),
+            readiness: Readiness::new(false),
             needs_small_fence: Cell::new(false),
             deferred: Cell::new(None),
-            qp,
-            domain,
+            qp: spec.qp,
+            domain: spec.domain,
+            rules: VerbsRules::new(spec),
             cq,
         }
     }
@@ -106,8 +118,8 @@ impl SendQueue {
         self.limits
     }
 
-    pub fn set_ready(&self) {
-        self.ready.set(true);
+    pub fn kind(&self) -> QpKind {
+        self.rules.kind
     }
 
     /// Posts a request at `counter`, which is the producer, and gives the new producer.
@@ -176,7 +188,7 @@ impl SendQueue {
                 return Err(PostError::AtomicSize);
             }
         }
-        match posting.aim.belongs_to(&self.domain) {
+        match posting.aim.belongs_to(self.domain) {
             true => Ok(()),
             false => Err(PostError::ForeignHandle),
         }
@@ -420,12 +432,32 @@ impl SendQueue {
         }
     }
 
+    /// Copies `payload`, which came in the CQE that names a read or an atomic, to that request's
+    /// buffers. False if it does not fit.
+    ///
+    /// # Safety
+    /// The CPU may write those buffers.
+    pub(super) unsafe fn fill(&self, named: u16, payload: &[u8]) -> bool {
+        let (Backend::Direct(ring), Some(counter)) = (&self.backend, self.ledger.counter_of(named))
+        else {
+            return false;
+        };
+        let shape = match self.ledger.records.at(counter).get().kind.operation {
+            Operation::Read => Shape::Remote,
+            Operation::FetchAdd | Operation::CompareSwap => Shape::Atomic,
+            _ => return false,
+        };
+        let route_segments = usize::from(self.kind() == QpKind::XrcSender);
+        // SAFETY: the request is under way, and the caller vouches for the rest.
+        unsafe { ring.fill(counter, overhead(shape, route_segments), payload) }
+    }
+
     /// Takes out every request that is left, and starts afresh. The device has let go of the queue,
     /// and its completions have been purged.
     pub(super) fn clear(&self, mut each: impl FnMut(SendRecord)) {
-        self.ready.set(false);
-        self.refund_lease();
-        self.cq.room.end(&self.lease);
+        self.readiness.set(Stage::Unconnected);
+        self.rules.restart();
+        self.end_lease();
         while let Some(record) = self.ledger.pop() {
             self.cq.room.refund(1);
             each(record);

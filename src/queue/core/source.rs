@@ -4,12 +4,15 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
+
+use rustix::event::{EventfdFlags, eventfd};
 
 use crate::error::{Error, Result};
 use crate::fallback::Poller;
-use crate::mlx5::{CqRing, Cqe, Mark, Peeked};
-use crate::verbs::Cq;
+use crate::mlx5::{CqRing, Cqe, Extent, Mark, Peeked};
+use crate::verbs::{Cq, CqId};
 use crate::work::{Details, Notice, QpNumber};
 
 #[derive(Clone, Copy)]
@@ -40,6 +43,7 @@ pub enum Shortcut<R> {
 /// What the provider has given and the user has not yet taken.
 struct Polled {
     poller: Poller,
+    verbs: Arc<Cq>,
     entries: VecDeque<Entry>,
     consumed: u64,
 }
@@ -47,51 +51,82 @@ struct Polled {
 #[repr(C)]
 pub struct Source {
     /// On the fallback it is a detour, which sends every poll to the general path.
-    ring: CqRing,
+    pub(super) ring: CqRing,
     polled: Option<RefCell<Polled>>,
-    wakeups: Cell<u32>,
-    pub verbs: Arc<Cq>,
+    pub(super) wakeups: Cell<u32>,
+    pub id: CqId,
+    /// There is none if the queue was restored without it.
+    pub(super) verbs: Option<Arc<Cq>>,
+    /// Never readable. It stands in where there is no channel.
+    silence: Option<OwnedFd>,
 }
 
 impl Source {
     pub fn direct(verbs: Cq) -> Result<Self> {
         let layout = verbs.layout()?;
-        // SAFETY: the queue is new, and lives as long as `self`. libmlx5 leaves its ring alone now.
-        let ring = unsafe {
-            CqRing::new(
-                layout.buf.cast(),
-                layout.cqe_cnt as usize,
-                layout.cqe_size as usize,
-                layout.dbrec,
-                layout.cq_uar.cast(),
-                layout.cqn,
-            )
+        let ring = Extent {
+            start: layout.buf.cast(),
+            count: layout.cqe_cnt as usize,
+            stride: layout.cqe_size as usize,
+            record: layout.dbrec,
         };
-        Ok(Self::new(ring, None, verbs))
+        // SAFETY: the ring lives as long as `self`, and libmlx5 leaves it alone now. It is rewritten
+        // only if the device has not begun on it.
+        let taken = unsafe { CqRing::take_over(ring, layout.cq_uar.cast(), layout.cqn) };
+        let (ring, wakeups) = taken.ok_or_else(|| {
+            Error::invalid(
+                "the completion queue has had completions that verbs was to poll, or another worker \
+                 drives it; adopt it before its first use",
+            )
+        })?;
+        Self::over(ring, verbs.id(), Some(Arc::new(verbs)))
+            .inspect(|source| source.count_wakeups(wakeups))
     }
 
     /// `timestamps` tells whether `verbs` was made with them.
-    pub fn fallback(verbs: Cq, timestamps: bool) -> Self {
+    pub fn fallback(verbs: Cq, timestamps: bool) -> Result<Self> {
+        let verbs = Arc::new(verbs.wakeable()?);
         let polled = Polled {
             poller: Poller::new(&verbs, timestamps),
+            verbs: verbs.clone(),
             entries: VecDeque::with_capacity(64),
             consumed: 0,
         };
         // SAFETY: with `polled` set, nothing but `peek` reaches the ring.
-        Self::new(
-            unsafe { CqRing::detour() },
-            Some(RefCell::new(polled)),
-            verbs,
-        )
+        let detour = unsafe { CqRing::detour() };
+        Ok(Self {
+            polled: Some(RefCell::new(polled)),
+            ..Self::over(detour, verbs.id(), Some(verbs))?
+        })
     }
 
-    fn new(ring: CqRing, polled: Option<RefCell<Polled>>, verbs: Cq) -> Self {
-        Self {
+    pub(super) fn over(ring: CqRing, id: CqId, verbs: Option<Arc<Cq>>) -> Result<Self> {
+        let has_channel = verbs.as_ref().is_some_and(|cq| cq.channel_fd().is_some());
+        let silence = (!has_channel).then(|| eventfd(0, EventfdFlags::CLOEXEC));
+        Ok(Self {
             ring,
-            polled,
+            polled: None,
             wakeups: Cell::new(0),
-            verbs: Arc::new(verbs),
+            id,
+            verbs,
+            silence: silence
+                .transpose()
+                .map_err(|cause| Error::os("eventfd", cause))?,
+        })
+    }
+
+    /// Lets an adopted ring be adopted again.
+    pub(super) fn park(&self) {
+        if self.polled.is_none() {
+            self.ring.park(self.wakeups.get());
         }
+    }
+
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        let channel = self.verbs.as_ref().and_then(|cq| cq.channel_fd());
+        channel
+            .or(self.silence.as_ref().map(OwnedFd::as_fd))
+            .expect("a source is made with one or the other")
     }
 
     /// `None` means that the queue is empty. On the fallback the CQE is never a plain one.
@@ -123,13 +158,14 @@ impl Source {
         };
         let Polled {
             poller,
+            verbs,
             entries,
             consumed,
         } = &mut *polled.borrow_mut();
         let index = (position - *consumed) as usize;
         if index >= entries.len() {
             // SAFETY: the ring is the provider's, and the poller was made to match the queue.
-            entries.push_back(Entry::Notice(unsafe { poller.next(&self.verbs) }?));
+            entries.push_back(Entry::Notice(unsafe { poller.next(verbs) }?));
         }
         entries.get(index).copied()
     }
@@ -146,8 +182,9 @@ impl Source {
         else {
             return Shortcut::Closed;
         };
+        let polled: &mut Polled = &mut polled;
         // SAFETY: as in `at`.
-        let Some(notice) = (unsafe { polled.poller.next(&self.verbs) }) else {
+        let Some(notice) = (unsafe { polled.poller.next(&polled.verbs) }) else {
             return Shortcut::Empty;
         };
         let Some(taken) = take(&notice) else {
@@ -186,10 +223,13 @@ impl Source {
     pub fn rescue(&self) {
         let Some(polled) = &self.polled else { return };
         let Polled {
-            poller, entries, ..
+            poller,
+            verbs,
+            entries,
+            ..
         } = &mut *polled.borrow_mut();
         // SAFETY: as in `at`.
-        while let Some(notice) = unsafe { poller.next(&self.verbs) } {
+        while let Some(notice) = unsafe { poller.next(verbs) } {
             entries.push_back(Entry::Notice(notice));
         }
     }
@@ -207,7 +247,7 @@ impl Source {
                     details: Details::bare(qp),
                     fault: None,
                 }));
-            self.verbs.wake();
+            polled.borrow().verbs.wake();
         }
     }
 
@@ -220,27 +260,30 @@ impl Source {
         self.consumed()
     }
 
-    /// Clears the descriptor, and asks that the next entry make it readable again.
+    /// The device ignores a request for a wake-up that does not know of all the earlier ones.
+    pub fn count_wakeups(&self, count: u32) {
+        self.wakeups.set(self.wakeups.get().wrapping_add(count));
+    }
+
+    /// Asks for one wake-up, at the next entry.
     pub fn arm(&self, solicited_only: bool) -> Result<()> {
-        let wakeups = self.wakeups.get().wrapping_add(self.verbs.take_wakeups());
-        self.wakeups.set(wakeups);
-        match self.polled {
-            None => self.ring.arm(wakeups, solicited_only),
+        match &self.polled {
+            None => self.ring.arm(self.wakeups.get(), solicited_only),
             // SAFETY: the ring is the provider's.
-            Some(_) => unsafe { self.verbs.arm(solicited_only) }?,
+            Some(polled) => unsafe { polled.borrow().verbs.arm(solicited_only) }?,
         }
         Ok(())
     }
 
     pub fn resize(&self, entries: usize) -> Result<()> {
-        if self.polled.is_none() {
+        let Some(polled) = &self.polled else {
             return Err(Error::unsupported(
                 "a completion queue cannot be resized on the direct path, since libmlx5 would move \
                  a ring that it no longer tracks; make it larger to begin with",
             ));
-        }
+        };
         self.rescue();
         // SAFETY: the ring is the provider's.
-        unsafe { self.verbs.resize(entries) }
+        unsafe { polled.borrow().verbs.resize(entries) }
     }
 }

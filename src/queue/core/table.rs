@@ -3,25 +3,12 @@
 use std::cell::{Cell, RefCell};
 use std::ptr;
 use std::rc::Rc;
-use std::sync::Arc;
 
-use super::{ReceiveQueue, SendQueue};
+use super::QpCore;
 use crate::work::QpNumber;
 
 const LEVEL_BITS: u32 = 12;
 const LEVEL_SIZE: usize = 1 << LEVEL_BITS;
-
-/// The queues that a completion can name.
-#[repr(C, align(128))]
-pub struct QpCore {
-    /// Its own, or a shared one.
-    pub receive: Rc<ReceiveQueue>,
-    /// How many bytes of each receive come before the payload.
-    pub header_bytes: u8,
-    pub send: SendQueue,
-    /// Both ends of its connection, for the error that says the peer cannot be reached.
-    pub route: RefCell<Option<Arc<str>>>,
-}
 
 type Level<T> = [Cell<*const T>; LEVEL_SIZE];
 type Leaf = Level<QpCore>;
@@ -86,6 +73,13 @@ impl Table {
             self.leaves.borrow_mut().push(leaf);
         }
         self.entry(qp).set(core);
+    }
+
+    /// Every queue pair that is in it.
+    pub fn all(&self) -> Vec<*const QpCore> {
+        let leaves = self.leaves.borrow();
+        let entries = leaves.iter().flat_map(|leaf| leaf.iter().map(Cell::get));
+        entries.filter(|core| !core.is_null()).collect()
     }
 
     pub fn remove(&self, qp: QpNumber) {

@@ -6,7 +6,7 @@ use super::SendQueue;
 use super::ledger::{Finisher, RecordKind, Reporting, SendRecord};
 use super::send::Backend;
 use crate::memory::Holdable;
-use crate::mlx5::wqe::{self, Control};
+use crate::mlx5::wqe;
 use crate::verbs::Window;
 use crate::work::{Flags, Operation, PostError, WindowChange};
 
@@ -21,12 +21,11 @@ impl SendQueue {
         change: &WindowChange,
         id: u64,
     ) -> Result<(), PostError> {
-        if *window.region().domain() != self.domain {
+        if window.region().domain().id() != self.domain {
             return Err(PostError::ForeignHandle);
         }
-        let segments = wqe::window_segments(change);
         let blocks = match self.backend {
-            Backend::Direct(_) => wqe::blocks(segments),
+            Backend::Direct(_) => wqe::blocks(wqe::window_segments(change)),
             _ => 1,
         };
         let flags = self.claim(blocks, Flags::SIGNALED)?;
@@ -38,16 +37,7 @@ impl SendQueue {
             match &self.backend {
                 Backend::Direct(ring) => {
                     let mut writer = ring.writer(counter);
-                    writer.control(Control {
-                        opcode: wqe::UMR_OPCODE,
-                        segments,
-                        flags,
-                        immediate: change.current_key.big_endian(),
-                    });
-                    let body = wqe::window(change, self.qp);
-                    body[..segments - 1]
-                        .iter()
-                        .for_each(|&segment| writer.put(segment));
+                    writer.window(change, self.qp, flags);
                     writer.ring();
                     self.needs_small_fence.set(true);
                     self.gate.set(0);
@@ -67,7 +57,12 @@ impl SendQueue {
             },
             finisher: Finisher::Device,
         };
-        self.push(SendRecord { id, held, kind });
+        self.push(SendRecord {
+            id,
+            kind,
+            extra_before: 0,
+            held,
+        });
         Ok(())
     }
 }

@@ -80,7 +80,7 @@ fn responder<T: Receives>(
     shared: Option<&SharedReceiveQueue>,
 ) -> QueuePair<T> {
     let builder = match shared {
-        Some(shared) => builder.shared_receives(shared),
+        Some(shared) => builder.shared_receive_queue(shared),
         None => builder.receive_depth(RECEIVE_DEPTH),
     };
     let builder = builder.max_scatter(setup.max_scatter());

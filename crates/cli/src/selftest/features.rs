@@ -65,7 +65,7 @@ fn shared_receives(rig: &mut Rig) -> Result<()> {
         .depth(7)
         .build()?;
     let connect = || {
-        let sharer = rig.worker.reliable(&sent).shared_receives(&shared);
+        let sharer = rig.worker.reliable(&sent).shared_receive_queue(&shared);
         rig.connected(rig.worker.reliable(&sent), sharer)
     };
     let mut pairs = [connect()?, connect()?];

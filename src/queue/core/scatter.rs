@@ -1,0 +1,46 @@
+//! Puts a payload that came inside its CQE where its request wanted it.
+//!
+//! Only an adopted queue pair has these: the engine makes its own without scatter-to-CQE.
+
+use super::{CqCore, QpCore, Report};
+use crate::work::{Fault, Notice, Status};
+
+impl CqCore {
+    /// The usual case, which is every short message: takes the next CQE if it is such a receive.
+    #[inline(always)]
+    pub(super) fn take_scattered(&self) -> Option<Report> {
+        let next = self
+            .source
+            .peek()
+            .filter(|next| next.cqe.is_scattered_receive())?;
+        let (qp, named) = (self.find_cached(next.cqe.qp_key())?, next.cqe.counter());
+        // SAFETY: the CQE is moved past only below. Whoever adopted the queue pair vouched that the
+        // CPU may write its buffers.
+        if !unsafe { qp.receive.fill(named, self.source.ring.payload(&next)?) } {
+            return None;
+        }
+        let record = qp.receive.settle_direct(named)?;
+        self.source.advance_past(&next);
+        let details = next.cqe.without_payload().details(true);
+        Some(Report::receive(record, qp, details, None))
+    }
+
+    /// Copies the payload of the CQE at `position`, if it has one, and fails `notice` if that does
+    /// not fit. Doing so again does no harm. The queue is a direct one.
+    pub(super) fn deliver(&self, qp: &QpCore, position: u64, notice: &mut Notice) {
+        // SAFETY: as above; the CQE stays as it is throughout.
+        let fits = unsafe {
+            match self.source.ring.payload_at(position) {
+                None => true,
+                Some(payload) if notice.is_receive => qp.receive.fill(notice.counter, payload),
+                Some(payload) => qp.send.fill(notice.counter, payload),
+            }
+        };
+        if !fits {
+            notice.fault = Some(Fault {
+                status: Status::LocalLength,
+                vendor_code: 0,
+            });
+        }
+    }
+}
