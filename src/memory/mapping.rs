@@ -156,6 +156,27 @@ impl Mapping {
     }
 }
 
+impl Registration {
+    /// Maps `len` zeroed, page-aligned bytes as a pool or a region would, and registers them. They
+    /// start at the address of [`remote`](Self::remote), and are unmapped with the registration.
+    pub fn allocate(
+        domain: &impl AsRef<ProtectionDomain>,
+        len: usize,
+        access: Access,
+        mut options: MemoryOptions,
+    ) -> Result<Self> {
+        if access.contains(Access::ZERO_BASED) {
+            return Err(Error::invalid(
+                "allocated memory cannot be zero-based, since only its address leads to it",
+            ));
+        }
+        options.access |= access & Access::ON_DEMAND;
+        let mapping = Mapping::new(domain.as_ref(), len, access, options)?;
+        Arc::into_inner(mapping.registration)
+            .ok_or_else(|| Error::invalid("the new registration is shared"))
+    }
+}
+
 fn map(len: usize, huge_pages: bool) -> io::Result<MmapRaw> {
     let worth_it = huge_pages && len >= HUGE_PAGE / 2;
     if worth_it
