@@ -71,10 +71,10 @@ pub use memory::{
 };
 pub use queue::{
     Batch, Completion, CompletionQueue, ConnectOptions, CqOptions, Destination, Endpoint, Failed,
-    FallbackReason, FramePayload, Inline, MulticastGroup, Notify, Path, Payload, Poll, Prepared,
-    QueuePair, QueuePairBuilder, ReceiveBatch, Refused, Request, SafePayload, SenderAddress,
-    SharedReceiveQueue, SharedReceiveQueueBuilder, SharedReceiveRing, Sink, Trigger, Worker,
-    WorkerBuilder, XrcTarget, op, snapshot, transport,
+    FallbackReason, FramePayload, Inline, MulticastGroup, Notify, Origin, Path, Payload, Poll,
+    Prepared, QueuePair, QueuePairBuilder, ReceiveBatch, Refused, Request, SafePayload,
+    SenderAddress, SharedReceiveQueue, SharedReceiveQueueBuilder, SharedReceiveRing, Sink, Trigger,
+    Worker, WorkerBuilder, XrcTarget, op, snapshot, transport,
 };
 pub use verbs::{
     AlternatePath, Clock, CqId, Device, DeviceInfo, Event, GidEntry, GidKind, GlobalRoute,

@@ -3,8 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::SenderAddress;
 use super::core::Report;
+use super::{Origin, SenderAddress};
 use crate::error::{Error, ErrorKind};
 use crate::memory::{Buffer, BufferList, Frozen, Held};
 use crate::verbs::Timestamp;
@@ -170,8 +170,13 @@ impl Completion {
     /// Of a datagram in any other memory: who sent it, given the first 40 bytes of that memory.
     #[inline]
     pub fn sender_from(&self, header: &[u8; GRH_BYTES]) -> Option<SenderAddress> {
-        (self.is_receive() && self.header_bytes != 0)
-            .then(|| SenderAddress::new(&self.details, header))
+        Some(self.origin()?.sender(header))
+    }
+
+    /// Of a datagram: the part of its sender's address that is not in its memory, to be kept for later.
+    #[inline(always)]
+    pub fn origin(&self) -> Option<Origin> {
+        (self.is_receive() && self.header_bytes != 0).then(|| Origin::of(&self.details))
     }
 
     /// Of a receive into a [`Buffer`]: the buffer, holding the message. After a write with immediate

@@ -77,23 +77,45 @@ pub struct SenderAddress {
     service_level: u8,
 }
 
-impl SenderAddress {
-    pub(super) fn new(details: &Details, header: &[u8; GRH_BYTES]) -> Self {
+/// What a datagram's completion says of its sender, as a number that can outlive the completion.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Origin(u64);
+
+impl Origin {
+    #[inline(always)]
+    pub(super) fn of(details: &Details) -> Self {
+        Self(u64::from(details.source) | u64::from(details.source_lid.get()) << 32)
+    }
+
+    /// Wraps what [`get`](Self::get) gave in this process.
+    pub const fn new(value: u64) -> Self {
+        Self(value)
+    }
+
+    /// The number.
+    #[inline(always)]
+    pub const fn get(self) -> u64 {
+        self.0
+    }
+
+    /// Who sent the datagram, given the first 40 bytes of the memory that it came into.
+    pub fn sender(self, header: &[u8; GRH_BYTES]) -> SenderAddress {
         const INFINIBAND_NEXT_HEADER: u8 = 0x1b;
-        let gid = (details.source & Details::GRH_PRESENT != 0).then(|| source_gid(header));
+        let (source, lid) = (self.0 as u32, Lid::new((self.0 >> 32) as u16));
+        let gid = (source & Details::GRH_PRESENT != 0).then(|| source_gid(header));
         // RoCE v2 puts other things where InfiniBand has these two.
         let has_local_header =
             gid.is_none_or(|gid| !gid.is_ipv4() && header[6] == INFINIBAND_NEXT_HEADER);
-        Self {
-            qp: QpNumber::new(details.source & 0xff_ffff),
+        SenderAddress {
+            qp: QpNumber::new(source & 0xff_ffff),
             lid: if has_local_header {
-                details.source_lid
+                lid
             } else {
                 Lid::default()
             },
             gid,
             service_level: if has_local_header {
-                (details.source >> 24) as u8 & 0xf
+                (source >> 24) as u8 & 0xf
             } else {
                 0
             },

@@ -35,7 +35,7 @@ pub use builder::QueuePairBuilder;
 pub use completion::{Completion, Failed};
 pub use connection::ConnectOptions;
 pub use cq::{CompletionQueue, CqOptions, Poll};
-pub use destination::{Destination, MulticastGroup, SenderAddress};
+pub use destination::{Destination, MulticastGroup, Origin, SenderAddress};
 pub use endpoint::Endpoint;
 pub use frames::{FrameQueue, FrameRing, FrameSpec};
 pub use notify::Notify;
