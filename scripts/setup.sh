@@ -16,6 +16,7 @@ build_packages=(
     ibverbs-providers:libibverbs
 )
 test_packages=(
+    g++:gcc-c++
     ibverbs-utils:libibverbs-utils
     iproute2:iproute
     perftest:perftest
