@@ -10,6 +10,7 @@ macro_rules! pages {
 
 pages! {
     readme: "../README.md",
+    adopting: "../docs/adopting.md",
     ethernet: "../docs/ethernet.md",
     groups: "../docs/groups.md",
     guide: "../docs/guide.md",
@@ -18,5 +19,6 @@ pages! {
     performance: "../docs/performance.md",
     #[cfg(feature = "rdma-cm")]
     rdma_cm: "../docs/rdma-cm.md",
+    snapshots: "../docs/snapshots.md",
     testing: "../docs/testing.md",
 }

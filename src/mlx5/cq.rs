@@ -69,12 +69,16 @@ impl CqRing {
         unsafe {
             let start = Self::resume(extent, uar, number, 0);
             let first = start.first.read_volatile();
-            if first.op_own == FRESH && extent.record.read_volatile() == 0 {
-                return Some((Self::new(extent, uar, number), 0));
-            }
-            let (consumed, wakeups) = first.parked_counts()?;
+            let Some((consumed, wakeups)) = first.parked_counts() else {
+                let is_fresh = first.op_own == FRESH && extent.record.read_volatile() == 0;
+                return is_fresh.then(|| (Self::new(extent, uar, number), 0));
+            };
             let ring = Self::resume(extent, uar, number, consumed);
-            ring.peek().is_none().then_some((ring, wakeups))
+            ring.peek().is_none().then(|| {
+                // A poll through libmlx5 may have put its own index in the record.
+                ring.publish();
+                (ring, wakeups)
+            })
         }
     }
 

@@ -151,7 +151,7 @@ impl Restored {
     }
 
     /// Takes out the completion queue whose [`id`](CompletionQueue::id) was `id`.
-    pub fn completion_queue(&mut self, id: CqId) -> Result<CompletionQueue> {
+    pub fn take_completion_queue(&mut self, id: CqId) -> Result<CompletionQueue> {
         let core = self
             .cqs
             .remove(&id)
@@ -160,14 +160,14 @@ impl Restored {
     }
 
     /// Takes out the shared receive queue whose [`id`](SharedReceiveQueue::id) was `id`.
-    pub fn shared_receive_queue(&mut self, id: SrqId) -> Result<SharedReceiveQueue> {
+    pub fn take_shared_receive_queue(&mut self, id: SrqId) -> Result<SharedReceiveQueue> {
         self.srqs
             .remove(&id)
             .ok_or_else(|| missing("shared receive queue", id))
     }
 
     /// Takes out the queue pair that has `number`. It stays in if its transport is not `T`.
-    pub fn queue_pair<T: Transport>(&mut self, number: QpNumber) -> Result<QueuePair<T>> {
+    pub fn take_queue_pair<T: Transport>(&mut self, number: QpNumber) -> Result<QueuePair<T>> {
         if let Some(kind) = self
             .qps
             .get(&number)

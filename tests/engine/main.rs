@@ -14,6 +14,8 @@
 mod support;
 
 mod addressing;
+mod adopted_queues;
+mod adopting;
 mod bad_input;
 mod batches;
 mod capacity;
@@ -26,6 +28,7 @@ mod doorbells;
 mod dynamic_connections;
 mod every_transport;
 mod inline_and_lists;
+mod lookalikes;
 mod notify;
 mod operations;
 mod ownership;
@@ -37,6 +40,8 @@ mod registration;
 mod setup_link;
 mod shared_receives;
 mod sleeping;
+mod snapshot_format;
+mod snapshots;
 mod timestamps;
 mod unreliable;
 mod verbs_coverage;

@@ -5,4 +5,5 @@
 mod barrier_probes;
 mod differential;
 mod ethernet;
+mod lookalikes;
 mod pingpong;

@@ -7,16 +7,16 @@ use std::{ptr, slice};
 use crate::object::{Object, check};
 use crate::sys::*;
 
-/// A context with a protection domain, and a thread domain that all its queue pairs share.
+/// A context with a protection domain, and perhaps a thread domain that all its queue pairs share.
 pub struct Device {
     pub(crate) context: Rc<Object<ibv_context>>,
-    protection: Rc<Object<ibv_pd>>,
+    pub(crate) protection: Rc<Object<ibv_pd>>,
     pub(crate) parent: Rc<Object<ibv_pd>>,
 }
 
 impl Device {
-    /// Opens the device called `name`.
-    pub fn open(name: &str) -> Self {
+    /// Opens the device called `name`, with no thread domain.
+    pub fn plain(name: &str) -> Self {
         // SAFETY: the list is read before it is freed, and each object holds what it is made from.
         unsafe {
             let mut count = 0;
@@ -31,6 +31,20 @@ impl Device {
 
             let protection = ibv_alloc_pd(context.raw);
             let protection = Object::new(protection, ibv_dealloc_pd, vec![context.clone()]);
+            Self {
+                context,
+                parent: protection.clone(),
+                protection,
+            }
+        }
+    }
+
+    /// Opens the device called `name`, with a thread domain.
+    pub fn open(name: &str) -> Self {
+        let plain = Self::plain(name);
+        let (context, protection) = (&plain.context, &plain.protection);
+        // SAFETY: each object holds what it is made from.
+        let parent = unsafe {
             let thread = ibv_alloc_td(context.raw, &mut ibv_td_init_attr::default());
             let thread = Object::new(thread, ibv_dealloc_td, vec![context.clone()]);
             let mut domains = ibv_parent_domain_init_attr {
@@ -39,13 +53,9 @@ impl Device {
                 ..Default::default()
             };
             let parent = ibv_alloc_parent_domain(context.raw, &mut domains);
-            let parent = Object::new(parent, ibv_dealloc_pd, vec![protection.clone(), thread]);
-            Self {
-                context,
-                protection,
-                parent,
-            }
-        }
+            Object::new(parent, ibv_dealloc_pd, vec![protection.clone(), thread])
+        };
+        Self { parent, ..plain }
     }
 
     /// Registers `memory` with `IBV_ACCESS_*` flags.
@@ -89,6 +99,18 @@ impl Device {
         }
     }
 
+    /// As [`completion_queue`](Self::completion_queue), with a completion channel of its own.
+    pub fn waking_completion_queue(&self, entries: u16) -> CompletionQueue {
+        let context = &self.context;
+        // SAFETY: the queue holds its channel, and that its context.
+        unsafe {
+            let channel = ibv_create_comp_channel(context.raw);
+            let channel = Object::new(channel, ibv_destroy_comp_channel, vec![context.clone()]);
+            let cq = ibv_create_cq(context.raw, entries.into(), ptr::null_mut(), channel.raw, 0);
+            CompletionQueue(Object::new(cq, ibv_destroy_cq, vec![channel]))
+        }
+    }
+
     /// An address handle for `route`.
     pub fn address_handle(&self, mut route: ibv_ah_attr) -> AddressHandle {
         // SAFETY: the handle holds its domain.
@@ -117,7 +139,7 @@ impl Device {
 }
 
 /// Registered memory.
-pub struct Region(Rc<Object<ibv_mr>>);
+pub struct Region(pub(crate) Rc<Object<ibv_mr>>);
 
 impl Region {
     /// Its key for local requests.

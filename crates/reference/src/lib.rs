@@ -9,6 +9,7 @@ mod device;
 mod flow;
 mod object;
 mod qp;
+mod raw;
 mod receive;
 mod send;
 pub mod sys;

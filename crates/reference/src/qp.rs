@@ -114,6 +114,57 @@ impl QueuePair {
         Self { object, kind }
     }
 
+    /// A queue pair as `ibv_create_qp` makes it, and so with scatter-to-CQE. The completion queues are
+    /// for its sends and its receives.
+    pub fn plain(
+        device: &Device,
+        kind: Kind,
+        capacity: Capacity,
+        [send_cq, receive_cq]: [&CompletionQueue; 2],
+        shared: Option<&SharedQueue>,
+        signals_all: bool,
+    ) -> Self {
+        let mut attributes = ibv_qp_init_attr {
+            qp_type: match kind {
+                Kind::Rc => IBV_QPT_RC,
+                Kind::Uc => IBV_QPT_UC,
+                Kind::Ud => IBV_QPT_UD,
+                Kind::XrcSender => IBV_QPT_XRC_SEND,
+                Kind::Ethernet => IBV_QPT_RAW_PACKET,
+                _ => panic!("ibv_create_qp makes no {kind:?}"),
+            },
+            send_cq: send_cq.0.raw,
+            recv_cq: receive_cq.0.raw,
+            srq: shared.map_or(std::ptr::null_mut(), |shared| shared.0.raw),
+            cap: capacity,
+            sq_sig_all: signals_all.into(),
+            ..Default::default()
+        };
+        let mut parents: Vec<Parent> = vec![
+            device.parent.clone(),
+            send_cq.0.clone(),
+            receive_cq.0.clone(),
+        ];
+        parents.extend(shared.map(|shared| shared.0.clone() as Parent));
+        // SAFETY: the queue pair holds everything that the attributes name.
+        let object = unsafe {
+            Object::new(
+                ibv_create_qp(device.parent.raw, &mut attributes),
+                ibv_destroy_qp,
+                parents,
+            )
+        };
+        Self { object, kind }
+    }
+
+    /// The sizes that it was granted.
+    pub fn capacity(&self) -> Capacity {
+        let (mut now, mut made) = (ibv_qp_attr::default(), ibv_qp_init_attr::default());
+        // SAFETY: the queue pair is live, and both places are valid for the answer.
+        check(unsafe { ibv_query_qp(self.object.raw, &mut now, IBV_QP_CAP as i32, &mut made) });
+        made.cap
+    }
+
     /// The receiving end of an XRC connection.
     pub fn xrc_target(device: &Device, domain: &XrcDomain) -> Self {
         let mut attributes = ibv_qp_init_attr_ex {

@@ -88,7 +88,8 @@ impl Send<'_> {
         }
     }
 
-    fn work_request(&self, target: Target<'_>) -> ibv_send_wr {
+    /// As `ibv_post_send` takes it. It points into `self`.
+    pub fn work_request(&self, target: Target<'_>) -> ibv_send_wr {
         let mut request = ibv_send_wr {
             wr_id: self.id,
             send_flags: self.flags,

@@ -3,6 +3,7 @@
 mod end;
 mod lab;
 mod process;
+mod program;
 
 use std::fmt::{Debug, Display};
 use std::os::fd::AsFd;
@@ -16,6 +17,7 @@ pub use mlx5_direct::transport::*;
 pub use mlx5_direct::*;
 pub use mlx5_softnic::{Link, PortConfig, SoftDevice, SoftDeviceBuilder};
 pub use process::in_own_process;
+pub use program::Program;
 
 /// Long enough for an emulated guest on a busy host. Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(60);

@@ -129,9 +129,10 @@ impl Description {
             .chain(self.qps.iter().map(|qp| &qp.ring));
         let has_moved_on = |row: &RingRow| -> bool {
             // SAFETY: passed on from the caller.
-            row.extent().is_some_and(|ring| {
-                u64::from(unsafe { ring.record.read_volatile() }) != row.recorded
-            })
+            let now = row
+                .extent()
+                .map(|ring| unsafe { ring.record.read_volatile() });
+            now.is_some_and(|now| u64::from(now) != row.recorded)
         };
         match rings.any(has_moved_on) {
             false => Ok(()),
@@ -144,20 +145,13 @@ impl Description {
     /// # Safety
     /// As for [`restore`](Self::restore).
     unsafe fn restore_worker(&self, worker: &WorkerCore, objects: &mut Objects) {
-        worker
-            .doorbells
-            .borrow_mut()
-            .extend(self.doorbells.iter().map(|row| {
-                // SAFETY: it is rung only by the queue pairs that had it, which keep it mapped.
-                let doorbell = unsafe {
-                    Doorbell::new(
-                        pointer(row.register),
-                        row.half_bytes as usize,
-                        row.copies != 0,
-                    )
-                };
-                Rc::new(doorbell.turned(row.is_on_second_half != 0))
-            }));
+        let doorbells = self.doorbells.iter().map(|row| {
+            let (register, half_bytes) = (pointer(row.register), row.half_bytes as usize);
+            // SAFETY: it is rung only by the queue pairs that had it, which keep it mapped.
+            let doorbell = unsafe { Doorbell::new(register, half_bytes, row.copies != 0) };
+            Rc::new(doorbell.turned(row.is_on_second_half != 0))
+        });
+        worker.doorbells.borrow_mut().extend(doorbells);
         let [address, key] = self.worker.scratch;
         if address != NONE {
             worker.scratch.get_or_init(|| Scratch {
