@@ -8,6 +8,7 @@
 
 #![allow(unsafe_code)]
 
+use std::any::Any;
 use std::collections::HashMap;
 use std::fmt;
 use std::rc::Rc;
@@ -122,8 +123,8 @@ pub struct Restored {
     srqs: HashMap<SrqId, SharedReceiveQueue>,
     cqs: HashMap<CqId, Rc<CqCore>>,
     worker: Rc<WorkerCore>,
-    /// Of the objects, if they are elsewhere.
-    origin: Option<u64>,
+    /// If the objects are elsewhere: their origin, and every queue, since none can be destroyed here.
+    elsewhere: Option<(u64, Vec<Rc<dyn Any>>)>,
 }
 
 fn missing(what: &str, name: impl fmt::Display) -> Error {
@@ -134,6 +135,7 @@ fn missing(what: &str, name: impl fmt::Display) -> Error {
 
 impl Restored {
     fn new(queues: Queues, has_objects: bool) -> Self {
+        let elsewhere = (!has_objects).then(|| (queues.origin, queues.keep_all()));
         let srqs = queues.srqs.into_iter();
         Self {
             qps: queues
@@ -146,7 +148,7 @@ impl Restored {
                 .collect(),
             cqs: queues.cqs,
             worker: queues.worker,
-            origin: (!has_objects).then_some(queues.origin),
+            elsewhere,
         }
     }
 
@@ -187,12 +189,12 @@ impl Restored {
     }
 
     /// As [`Worker::snapshot`], for queues that were restored without their objects. The result goes
-    /// with those same objects, and has the queues that have not been dropped, taken out or not.
+    /// with those same objects, and has every queue, even one whose handle has been dropped.
     ///
     /// # Safety
     /// As for [`Worker::snapshot`].
     pub unsafe fn snapshot(&self) -> Result<Snapshot> {
-        let origin = self.origin.ok_or_else(|| {
+        let &(origin, _) = self.elsewhere.as_ref().ok_or_else(|| {
             Error::invalid("these queues have their objects; call `snapshot` on their worker, which gives those too")
         })?;
         // SAFETY: passed on from the caller.

@@ -401,7 +401,9 @@ fn a_restore_that_does_not_fit_is_refused_and_loses_nothing(lab: &Lab) -> Outcom
                 .id(5)
                 .signaled(),
         )?;
+        drop(qp);
         let second = restored.snapshot()?;
+        assert_eq!(second.queue_pairs(), first.queue_pairs());
         assert_error(first.restore(), kind, &["used since", "latest"]);
         assert_error(first.restore_with(&mut objects), kind, &["used since"]);
 

@@ -180,8 +180,8 @@ impl Drop for Enrolled {
         match self.take_connection() {
             Some(connection) => self.0.destroy(connection.qp),
             None if self.send.kind() == QpKind::XrcTarget => self.0.destroy_xrc(),
-            // What it has under way is leaked, since the device may go on with that.
-            None => self.send.end_lease(),
+            // Its verbs object is elsewhere, so the device may go on with what is under way.
+            None => {}
         }
     }
 }

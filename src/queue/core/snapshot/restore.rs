@@ -1,5 +1,6 @@
 //! Builds a worker's queues from their description.
 
+use std::any::Any;
 use std::collections::HashMap;
 use std::rc::Rc;
 
@@ -88,7 +89,6 @@ impl Description {
                 queues.add_queue_pair(row, receive.clone(), &mut requests, objects)?;
             }
         }
-        // What is left belongs to queues that were dropped while they were without their objects.
         let domain = std::mem::replace(objects, Objects::none(row.origin))
             .domain
             .take();
@@ -182,6 +182,17 @@ impl CqRow {
 }
 
 impl Queues {
+    /// Keeps every queue alive, whatever becomes of its handle.
+    pub fn keep_all(&self) -> Vec<Rc<dyn Any>> {
+        let qps = self.qps.iter().map(|qp| qp.0.clone() as Rc<dyn Any>);
+        let srqs = self
+            .srqs
+            .iter()
+            .map(|(queue, _)| queue.clone() as Rc<dyn Any>);
+        let cqs = self.cqs.values().map(|cq| cq.clone() as Rc<dyn Any>);
+        qps.chain(srqs).chain(cqs).collect()
+    }
+
     fn cq(&self, id: u64) -> Result<Rc<CqCore>> {
         self.cqs
             .get(&CqId(id as usize))
