@@ -7,4 +7,5 @@ mod header;
 mod manual;
 mod nulls;
 mod programs;
+mod stock;
 mod toolchain;
