@@ -1,4 +1,4 @@
-//! Every case of `scripts/compare` but UCX's, and the sweeps. One iteration is a round.
+//! Every case of `scripts/compare` but those of UCX and the C API, and the sweeps. One iteration is a round.
 
 use std::time::Duration;
 
@@ -34,7 +34,7 @@ fn main() {
         .sample_size(30)
         .configure_from_args();
     for implementation in [Raw, Safe, Fallback, Verbs, VerbsWr] {
-        for case in implementation.cases().expect("only UCX's can be missing") {
+        for case in implementation.cases().expect("these need no other library") {
             bench(&mut criterion, &case.op, &implementation.to_string(), &case);
         }
     }

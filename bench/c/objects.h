@@ -8,8 +8,6 @@
 
 #include "peer.h"
 
-#define INLINE static inline __attribute__((always_inline))
-
 struct objects {
 	struct ibv_context *context;
 	struct ibv_pd *pd, *parent;

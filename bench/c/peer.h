@@ -2,10 +2,13 @@
 #pragma once
 
 #include <stddef.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { ROUND = 256, BATCH = 32, PAYLOAD = 8 };
+#define INLINE static inline __attribute__((always_inline))
+
+enum { ROUND = 256, BATCH = 32, PAYLOAD = 8, ODD_PAYLOAD = 7 };
 
 struct rig;
 typedef void stage(struct rig *);
@@ -34,3 +37,12 @@ struct peer {
 	} while (0)
 
 static inline void nothing(struct rig *rig) { (void)rig; }
+
+/* Each word of a round holds the first `length` bytes of `pattern`, and is cleared for the next. */
+static inline void check_words(uint64_t *words, uint64_t pattern, int length)
+{
+	for (int i = 0; i < ROUND; i++) {
+		REQUIRE(words[i] == (pattern & UINT64_MAX >> (64 - 8 * length)));
+		words[i] = 0;
+	}
+}

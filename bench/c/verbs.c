@@ -1,12 +1,21 @@
 /* libmlx5 through `ibv_post_send`, and through `ibv_wr_*` with extended polling.
  *
- * Work requests are built beforehand: only an id and an address change per operation.
+ * Work requests are built beforehand: only an id and an address change per operation. With
+ * -DWITH_ENGINE the same code runs on the C API's look-alikes.
  */
 #include <errno.h>
 #include <stdint.h>
 #include <string.h>
 
 #include "objects.h"
+
+#ifdef WITH_ENGINE
+#include <mlx5_direct.h>
+#define ibv_post_send m5d_ibv_post_send
+#define ibv_post_recv m5d_ibv_post_recv
+#define ibv_poll_cq m5d_ibv_poll_cq
+#define verbs_peer lookalike_peer
+#endif
 
 static const uint64_t PATTERN = 0x0123456789abcdefULL;
 
@@ -19,6 +28,7 @@ struct rig {
 	uint64_t id_sum;
 	int failures;
 	size_t (*step)(void);
+	struct m5d_qp *adopted[2];
 };
 
 INLINE void post_writes(struct rig *rig, int batch)
@@ -50,7 +60,8 @@ INLINE void post_sends(struct rig *rig, int batch)
 	rig->failures |= failures;
 }
 
-INLINE void build_requests(struct rig *rig, int batch, int is_write)
+/* Inline writes of `written` bytes, or with none sends. */
+INLINE void build_requests(struct rig *rig, int batch, size_t written)
 {
 	struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(rig->verbs.sender);
 	uint32_t lkey = rig->verbs.mr->lkey, rkey = rig->verbs.mr->rkey;
@@ -60,9 +71,9 @@ INLINE void build_requests(struct rig *rig, int batch, int is_write)
 		ibv_wr_start(qp);
 		for (int i = start; i < start + batch; i++) {
 			qp->wr_id = i;
-			if (is_write) {
+			if (written) {
 				ibv_wr_rdma_write(qp, rkey, (uintptr_t)&rig->target[i]);
-				ibv_wr_set_inline_data(qp, rig->source, PAYLOAD);
+				ibv_wr_set_inline_data(qp, rig->source, written);
 			} else {
 				ibv_wr_send(qp);
 				ibv_wr_set_sge(qp, lkey, (uintptr_t)&rig->source[i], PAYLOAD);
@@ -128,8 +139,9 @@ static void classic_send(struct rig *rig) { post_sends(rig, 1); }
 static void classic_sends(struct rig *rig) { post_sends(rig, BATCH); }
 static void classic_poll_sends(struct rig *rig) { poll_classic(rig, rig->verbs.sends, 0); }
 static void classic_poll_receives(struct rig *rig) { poll_classic(rig, rig->verbs.receives, 1); }
-static void built_write(struct rig *rig) { build_requests(rig, 1, 1); }
-static void built_writes(struct rig *rig) { build_requests(rig, BATCH, 1); }
+static void built_write(struct rig *rig) { build_requests(rig, 1, PAYLOAD); }
+static void built_odd_write(struct rig *rig) { build_requests(rig, 1, ODD_PAYLOAD); }
+static void built_writes(struct rig *rig) { build_requests(rig, BATCH, PAYLOAD); }
 static void built_send(struct rig *rig) { build_requests(rig, 1, 0); }
 static void built_sends(struct rig *rig) { build_requests(rig, BATCH, 0); }
 static void extended_poll_sends(struct rig *rig) { poll_extended(rig, rig->verbs.sends, 0); }
@@ -168,12 +180,7 @@ static void check_ids(struct rig *rig, uint64_t added_to_each)
 	REQUIRE(rig->id_sum == ROUND * (ROUND - 1) / 2 + ROUND * added_to_each);
 }
 
-static void check_target(struct rig *rig)
-{
-	for (int i = 0; i < ROUND; i++)
-		REQUIRE(rig->target[i] == PATTERN);
-	memset(rig->target, 0, sizeof rig->target);
-}
+static void check_target(struct rig *rig) { check_words(rig->target, PATTERN, PAYLOAD); }
 
 static void check_polled_writes(struct rig *rig)
 {
@@ -198,6 +205,14 @@ static void finish_writes(struct rig *rig)
 {
 	complete_sends(rig);
 	check_target(rig);
+}
+
+static void shorten_writes(struct rig *rig) { rig->word.length = ODD_PAYLOAD; }
+
+static void finish_odd_writes(struct rig *rig)
+{
+	complete_sends(rig);
+	check_words(rig->target, PATTERN, ODD_PAYLOAD);
 }
 
 static void finish_sends(struct rig *rig)
@@ -310,17 +325,25 @@ static struct rig *open_rig(const char *device, size_t (*step)(void))
 	connect_to(rig->verbs.sender, rig->verbs.receiver);
 	connect_to(rig->verbs.receiver, rig->verbs.sender);
 	build_lists(rig);
+#ifdef WITH_ENGINE
+	REQUIRE(!m5d_qp_adopt(NULL, rig->verbs.sender, M5D_PRIVATE_DOORBELL, &rig->adopted[0]));
+	REQUIRE(!m5d_qp_adopt(NULL, rig->verbs.receiver, M5D_PRIVATE_DOORBELL, &rig->adopted[1]));
+#endif
 	return rig;
 }
 
 static void close_rig(struct rig *rig)
 {
+#ifdef WITH_ENGINE
+	REQUIRE(!m5d_qp_release(rig->adopted[0]) && !m5d_qp_release(rig->adopted[1]));
+#endif
 	close_objects(&rig->verbs);
 	free(rig);
 }
 
 const struct peer verbs_peer = {open_rig, close_rig, (const struct operation[]){
 	{"write_inline", nothing, classic_write, finish_writes},
+	{"write_inline_7", shorten_writes, classic_write, finish_odd_writes},
 	{"send_sge", post_receives, classic_send, finish_sends},
 	{"write_inline_x32", nothing, classic_writes, finish_writes},
 	{"send_sge_x32", post_receives, classic_sends, finish_sends},
@@ -331,8 +354,10 @@ const struct peer verbs_peer = {open_rig, close_rig, (const struct operation[]){
 	{0},
 }};
 
+#ifndef WITH_ENGINE
 const struct peer verbs_wr_peer = {open_rig, close_rig, (const struct operation[]){
 	{"write_inline", nothing, built_write, finish_writes},
+	{"write_inline_7", nothing, built_odd_write, finish_odd_writes},
 	{"send_sge", post_receives, built_send, finish_sends},
 	{"write_inline_x32", nothing, built_writes, finish_writes},
 	{"send_sge_x32", post_receives, built_sends, finish_sends},
@@ -342,3 +367,4 @@ const struct peer verbs_wr_peer = {open_rig, close_rig, (const struct operation[
 	{"poll_recv_x32", queue_receive_completions, extended_poll_receives, check_polled_receives},
 	{0},
 }};
+#endif

@@ -30,6 +30,10 @@ pub enum Implementation {
     Safe,
     /// The engine's `unsafe` tier on the fallback.
     Fallback,
+    /// The native C API, called from C through the shared library.
+    C,
+    /// The C API's look-alikes, under the code of `Verbs`.
+    CIbv,
     /// libmlx5 through `ibv_post_send` and `ibv_poll_cq`.
     Verbs,
     /// libmlx5 through `ibv_wr_*` and extended polling.
@@ -41,14 +45,17 @@ pub enum Implementation {
 impl Implementation {
     /// Whether it is this project's.
     pub fn is_engine(self) -> bool {
-        matches!(self, Self::Raw | Self::Safe | Self::Fallback)
+        matches!(
+            self,
+            Self::Raw | Self::Safe | Self::Fallback | Self::C | Self::CIbv
+        )
     }
 
-    /// Its cases. Those of UCX come from the library that [`UCX_PEER_VARIABLE`] names.
+    /// Its cases. Those of UCX and of the C API come from libraries that `scripts/compare` builds.
     pub fn cases(self) -> Result<Vec<Case>> {
-        match self.is_engine() {
-            true => Ok(engine::cases(self)),
-            false => peer::cases(self),
+        match self {
+            Self::Raw | Self::Safe | Self::Fallback => Ok(engine::cases(self)),
+            _ => peer::cases(self),
         }
     }
 }
@@ -59,9 +66,6 @@ impl fmt::Display for Implementation {
         f.pad(value.get_name())
     }
 }
-
-/// Holds the path of `c/ucx.c`, built as a shared library.
-pub const UCX_PEER_VARIABLE: &str = "MLX5_DIRECT_UCX_PEER";
 
 type Round = Box<dyn FnMut(&mut Meter) -> Result<()>>;
 type Start = Box<dyn Fn(&str) -> Result<Round>>;

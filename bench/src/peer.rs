@@ -6,7 +6,11 @@ use std::ffi::{CStr, CString, c_char, c_void};
 
 use anyhow::{Context, Result};
 
-use crate::{Case, Implementation, Meter, Round, UCX_PEER_VARIABLE};
+use crate::{Case, Implementation, Meter, Round};
+
+/// Each holds the path of a shared library: `c/ucx.c`, and the files that call the C API.
+const UCX_PEER: &str = "MLX5_DIRECT_UCX_PEER";
+const C_API_PEER: &str = "MLX5_DIRECT_C_API_PEER";
 
 type Stage = unsafe extern "C" fn(*mut c_void);
 
@@ -59,12 +63,13 @@ impl Drop for Rig {
     }
 }
 
-fn load_ucx() -> Result<&'static Peer> {
-    let path = std::env::var_os(UCX_PEER_VARIABLE).context("scripts/compare builds UCX's peer")?;
-    // SAFETY: the library is `c/ucx.c`, whose `ucx_peer` is a `Peer`; it is never unloaded.
+fn load(variable: &str, name: &str) -> Result<&'static Peer> {
+    let path =
+        std::env::var_os(variable).with_context(|| format!("scripts/compare builds {name}"))?;
+    // SAFETY: the library is built from `c`, where each such name is a `Peer`; it is never unloaded.
     unsafe {
         let library = Box::leak(Box::new(libloading::Library::new(path)?));
-        Ok(&**library.get::<*const Peer>(b"ucx_peer")?)
+        Ok(&**library.get::<*const Peer>(name.as_bytes())?)
     }
 }
 
@@ -72,7 +77,12 @@ pub fn cases(implementation: Implementation) -> Result<Vec<Case>> {
     // SAFETY: the C side never writes these.
     let peers: Vec<&'static Peer> = unsafe {
         match implementation {
-            Implementation::Ucx => vec![load_ucx()?],
+            Implementation::Ucx => vec![load(UCX_PEER, "ucx_peer")?],
+            Implementation::C => vec![
+                load(C_API_PEER, "native_peer")?,
+                load(C_API_PEER, "native_frames_peer")?,
+            ],
+            Implementation::CIbv => vec![load(C_API_PEER, "lookalike_peer")?],
             Implementation::VerbsWr => vec![&verbs_wr_peer, &verbs_wr_frames_peer],
             _ => vec![&verbs_peer, &verbs_frames_peer],
         }

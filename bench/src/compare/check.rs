@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 
 use anyhow::{Context, Result, bail, ensure};
-use mlx5_direct_bench::Implementation::{self, Fallback, Raw, Safe, Ucx, Verbs, VerbsWr};
+use mlx5_direct_bench::Implementation::{self, C, CIbv, Fallback, Raw, Safe, Ucx, Verbs, VerbsWr};
 use serde::{Deserialize, Serialize};
 
 use crate::Row;
@@ -28,6 +28,7 @@ const TARGETS: [(&str, f64); 9] = [
 const SAFE_OVER_TARGET: f64 = 1.25;
 const FALLBACK_OVER_VERBS: f64 = 1.15;
 const FRAMES_OF_LIBMLX5: f64 = 0.4;
+const C_OF_LIBMLX5: f64 = 0.5;
 const MANY_OVER_FEW_QPS: f64 = 1.2;
 
 #[derive(Serialize, Deserialize)]
@@ -127,6 +128,16 @@ pub fn check(rows: &[Row]) -> Result<()> {
     for op in ["frame_recv_x32", "frame_send", "frame_send_sge"] {
         let best = count(rows, op, Verbs)?.min(count(rows, op, VerbsWr)?);
         require(op, Raw, best * FRAMES_OF_LIBMLX5, "40% of libmlx5")?;
+    }
+    for op in ["write_inline", "write_inline_7", "send_sge"] {
+        let (classic, built) = (count(rows, op, Verbs)?, count(rows, op, VerbsWr)?);
+        require(
+            op,
+            C,
+            classic.min(built) * C_OF_LIBMLX5,
+            "half of the best libmlx5",
+        )?;
+        require(op, CIbv, classic * C_OF_LIBMLX5, "half of ibv_post_send")?;
     }
     // Only a run that has UCX can judge this.
     if let Ok(theirs) = count(rows, "message_send", Ucx) {

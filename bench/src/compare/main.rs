@@ -81,11 +81,18 @@ fn run(mut arguments: Arguments) -> Result<()> {
 }
 
 fn check_names(wanted: &[String]) -> Result<()> {
-    let known: Vec<String> = Implementation::Safe
-        .cases()?
-        .into_iter()
-        .map(|case| case.op)
-        .collect();
+    let mut known: Vec<String> = Vec::new();
+    for case in [
+        Implementation::Safe.cases()?,
+        Implementation::Verbs.cases()?,
+    ]
+    .into_iter()
+    .flatten()
+    {
+        if !known.contains(&case.op) {
+            known.push(case.op);
+        }
+    }
     match wanted.iter().find(|op| !known.contains(op)) {
         Some(op) => anyhow::bail!(
             "there is no operation `{op}`; there are {}",
