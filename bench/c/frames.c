@@ -3,6 +3,10 @@
 
 #include "objects.h"
 
+#ifdef WITH_ENGINE
+#define verbs_frames_peer lookalike_frames_peer
+#endif
+
 enum { FRAME = 64, PATTERN = 0xa5 };
 
 struct rig {
@@ -121,12 +125,12 @@ static void queue_frames(struct rig *rig)
 	complete_sends(rig);
 }
 
-static struct ibv_qp *create_qp(struct objects *verbs)
+static struct ibv_qp *create_qp(struct objects *verbs, int receives)
 {
 	struct ibv_qp_init_attr_ex attributes = {
 		.send_cq = ibv_cq_ex_to_cq(verbs->sends),
-		.recv_cq = ibv_cq_ex_to_cq(verbs->receives),
-		.cap = {ROUND, ROUND, 1, 1, FRAME},
+		.recv_cq = ibv_cq_ex_to_cq(receives ? verbs->receives : verbs->sends),
+		.cap = {ROUND, receives ? ROUND : 0, 1, 1, FRAME},
 		.qp_type = IBV_QPT_RAW_PACKET,
 		.comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
 		.pd = verbs->parent,
@@ -148,8 +152,9 @@ static struct rig *open_rig(const char *device, size_t (*step)(void))
 	rig->step = step;
 	memset(rig->frame, PATTERN, FRAME);
 	open_objects(&rig->verbs, device, rig, sizeof rig->frame + sizeof rig->buffers);
-	rig->verbs.sender = create_qp(&rig->verbs);
-	rig->verbs.receiver = create_qp(&rig->verbs);
+	rig->verbs.sender = create_qp(&rig->verbs, 0);
+	rig->verbs.receiver = create_qp(&rig->verbs, 1);
+	adopt_queue_pairs(&rig->verbs);
 	struct ibv_flow_attr sniffer = {.type = IBV_FLOW_ATTR_SNIFFER, .size = sizeof sniffer, .port = 1};
 	REQUIRE(rig->flow = ibv_create_flow(rig->verbs.receiver, &sniffer));
 
@@ -181,9 +186,11 @@ const struct peer verbs_frames_peer = {open_rig, close_rig, (const struct operat
 	{0},
 }};
 
+#ifndef WITH_ENGINE
 const struct peer verbs_wr_frames_peer = {open_rig, close_rig, (const struct operation[]){
 	{"frame_recv_x32", queue_frames, extended_receive, check_received},
 	{"frame_send", nothing, built_inline, finish_sends},
 	{"frame_send_sge", nothing, built_registered, finish_sends},
 	{0},
 }};
+#endif

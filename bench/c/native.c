@@ -10,7 +10,7 @@ enum { DATAGRAM = M5D_DATAGRAM_HEADER_BYTES + PAYLOAD };
 static const uint64_t PATTERN = 0x0123456789abcdefULL;
 
 struct rig {
-	uint64_t source[ROUND], target[ROUND];
+	uint64_t source[ROUND], target[ROUND + OVERHANG];
 	uint8_t datagrams[ROUND][DATAGRAM];
 	m5d_worker *worker;
 	m5d_region *region;
@@ -92,6 +92,7 @@ INLINE void poll_round(struct rig *rig, m5d_cq *cq, int with_length)
 
 static void write_each(struct rig *rig) { post_writes(rig, 1, PAYLOAD); }
 static void write_odd(struct rig *rig) { post_writes(rig, 1, ODD_PAYLOAD); }
+static void write_long(struct rig *rig) { post_writes(rig, 1, LONG_PAYLOAD); }
 static void write_batches(struct rig *rig) { post_writes(rig, BATCH, PAYLOAD); }
 static void send_each(struct rig *rig) { post_sends(rig, 1); }
 static void send_batches(struct rig *rig) { post_sends(rig, BATCH); }
@@ -181,6 +182,12 @@ static void finish_odd_writes(struct rig *rig)
 {
 	complete_sends(rig);
 	check_words(rig->target, PATTERN, ODD_PAYLOAD);
+}
+
+static void finish_long_writes(struct rig *rig)
+{
+	complete_sends(rig);
+	check_long_writes(rig->target, PATTERN);
 }
 
 static void finish_sends(struct rig *rig)
@@ -327,6 +334,7 @@ static void close_rig(struct rig *rig)
 const struct peer native_peer = {open_rig, close_rig, (const struct operation[]){
 	{"write_inline", nothing, write_each, finish_writes},
 	{"write_inline_7", nothing, write_odd, finish_odd_writes},
+	{"write_inline_64", nothing, write_long, finish_long_writes},
 	{"send_sge", receive_own, send_each, finish_sends},
 	{"write_inline_x32", nothing, write_batches, finish_writes},
 	{"send_sge_x32", receive_own, send_batches, finish_sends},

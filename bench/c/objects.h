@@ -1,5 +1,5 @@
 /* The verbs objects of a libmlx5 peer. With a thread domain and single-threaded completion queues,
- * it takes no lock that it can avoid.
+ * it takes no lock that it can avoid. With -DWITH_ENGINE the same peer runs on the C API's look-alikes.
  */
 #pragma once
 
@@ -7,6 +7,13 @@
 #include <string.h>
 
 #include "peer.h"
+
+#ifdef WITH_ENGINE
+#include <mlx5_direct.h>
+#define ibv_post_send m5d_ibv_post_send
+#define ibv_post_recv m5d_ibv_post_recv
+#define ibv_poll_cq m5d_ibv_poll_cq
+#endif
 
 struct objects {
 	struct ibv_context *context;
@@ -16,6 +23,7 @@ struct objects {
 	struct ibv_cq_ex *sends, *receives;
 	/* The peer makes these. */
 	struct ibv_qp *sender, *receiver;
+	struct m5d_qp *adopted[2];
 };
 
 static struct ibv_context *open_device(const char *name)
@@ -55,8 +63,20 @@ static void open_objects(struct objects *verbs, const char *device, void *memory
 	REQUIRE(verbs->receives = create_cq(verbs));
 }
 
+static void adopt_queue_pairs(struct objects *verbs)
+{
+	(void)verbs;
+#ifdef WITH_ENGINE
+	REQUIRE(!m5d_qp_adopt(NULL, verbs->sender, M5D_PRIVATE_DOORBELL, &verbs->adopted[0]));
+	REQUIRE(!m5d_qp_adopt(NULL, verbs->receiver, M5D_PRIVATE_DOORBELL, &verbs->adopted[1]));
+#endif
+}
+
 static void close_objects(struct objects *verbs)
 {
+#ifdef WITH_ENGINE
+	REQUIRE(!m5d_qp_release(verbs->adopted[0]) && !m5d_qp_release(verbs->adopted[1]));
+#endif
 	REQUIRE(!ibv_destroy_qp(verbs->sender) && !ibv_destroy_qp(verbs->receiver));
 	REQUIRE(!ibv_destroy_cq(ibv_cq_ex_to_cq(verbs->sends)));
 	REQUIRE(!ibv_destroy_cq(ibv_cq_ex_to_cq(verbs->receives)));

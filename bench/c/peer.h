@@ -8,7 +8,9 @@
 
 #define INLINE static inline __attribute__((always_inline))
 
-enum { ROUND = 256, BATCH = 32, PAYLOAD = 8, ODD_PAYLOAD = 7 };
+enum { ROUND = 256, BATCH = 32, PAYLOAD = 8, ODD_PAYLOAD = 7, LONG_PAYLOAD = 64 };
+/* The last long write of a round runs this many words past it. */
+enum { OVERHANG = LONG_PAYLOAD / 8 - 1 };
 
 struct rig;
 typedef void stage(struct rig *);
@@ -45,4 +47,11 @@ static inline void check_words(uint64_t *words, uint64_t pattern, int length)
 		REQUIRE(words[i] == (pattern & UINT64_MAX >> (64 - 8 * length)));
 		words[i] = 0;
 	}
+}
+
+static inline void check_long_writes(uint64_t *words, uint64_t pattern)
+{
+	REQUIRE(words[ROUND + OVERHANG - 1] == pattern);
+	words[ROUND + OVERHANG - 1] = 0;
+	check_words(words, pattern, PAYLOAD);
 }

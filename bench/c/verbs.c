@@ -1,7 +1,6 @@
 /* libmlx5 through `ibv_post_send`, and through `ibv_wr_*` with extended polling.
  *
- * Work requests are built beforehand: only an id and an address change per operation. With
- * -DWITH_ENGINE the same code runs on the C API's look-alikes.
+ * Work requests are built beforehand: only an id and an address change per operation.
  */
 #include <errno.h>
 #include <stdint.h>
@@ -10,17 +9,13 @@
 #include "objects.h"
 
 #ifdef WITH_ENGINE
-#include <mlx5_direct.h>
-#define ibv_post_send m5d_ibv_post_send
-#define ibv_post_recv m5d_ibv_post_recv
-#define ibv_poll_cq m5d_ibv_poll_cq
 #define verbs_peer lookalike_peer
 #endif
 
 static const uint64_t PATTERN = 0x0123456789abcdefULL;
 
 struct rig {
-	uint64_t source[ROUND], target[ROUND];
+	uint64_t source[ROUND], target[ROUND + OVERHANG];
 	struct objects verbs;
 	struct ibv_sge pieces[BATCH], places[BATCH], word;
 	struct ibv_send_wr writes[BATCH], messages[BATCH];
@@ -28,7 +23,6 @@ struct rig {
 	uint64_t id_sum;
 	int failures;
 	size_t (*step)(void);
-	struct m5d_qp *adopted[2];
 };
 
 INLINE void post_writes(struct rig *rig, int batch)
@@ -141,6 +135,7 @@ static void classic_poll_sends(struct rig *rig) { poll_classic(rig, rig->verbs.s
 static void classic_poll_receives(struct rig *rig) { poll_classic(rig, rig->verbs.receives, 1); }
 static void built_write(struct rig *rig) { build_requests(rig, 1, PAYLOAD); }
 static void built_odd_write(struct rig *rig) { build_requests(rig, 1, ODD_PAYLOAD); }
+static void built_long_write(struct rig *rig) { build_requests(rig, 1, LONG_PAYLOAD); }
 static void built_writes(struct rig *rig) { build_requests(rig, BATCH, PAYLOAD); }
 static void built_send(struct rig *rig) { build_requests(rig, 1, 0); }
 static void built_sends(struct rig *rig) { build_requests(rig, BATCH, 0); }
@@ -208,11 +203,18 @@ static void finish_writes(struct rig *rig)
 }
 
 static void shorten_writes(struct rig *rig) { rig->word.length = ODD_PAYLOAD; }
+static void lengthen_writes(struct rig *rig) { rig->word.length = LONG_PAYLOAD; }
 
 static void finish_odd_writes(struct rig *rig)
 {
 	complete_sends(rig);
 	check_words(rig->target, PATTERN, ODD_PAYLOAD);
+}
+
+static void finish_long_writes(struct rig *rig)
+{
+	complete_sends(rig);
+	check_long_writes(rig->target, PATTERN);
 }
 
 static void finish_sends(struct rig *rig)
@@ -246,7 +248,7 @@ static struct ibv_qp *create_qp(struct rig *rig)
 	struct ibv_qp_init_attr_ex attributes = {
 		.send_cq = ibv_cq_ex_to_cq(rig->verbs.sends),
 		.recv_cq = ibv_cq_ex_to_cq(rig->verbs.receives),
-		.cap = {ROUND, ROUND, 1, 1, PAYLOAD},
+		.cap = {ROUND, ROUND, 1, 1, LONG_PAYLOAD},
 		.qp_type = IBV_QPT_RC,
 		.comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
 		.pd = rig->verbs.parent,
@@ -325,18 +327,12 @@ static struct rig *open_rig(const char *device, size_t (*step)(void))
 	connect_to(rig->verbs.sender, rig->verbs.receiver);
 	connect_to(rig->verbs.receiver, rig->verbs.sender);
 	build_lists(rig);
-#ifdef WITH_ENGINE
-	REQUIRE(!m5d_qp_adopt(NULL, rig->verbs.sender, M5D_PRIVATE_DOORBELL, &rig->adopted[0]));
-	REQUIRE(!m5d_qp_adopt(NULL, rig->verbs.receiver, M5D_PRIVATE_DOORBELL, &rig->adopted[1]));
-#endif
+	adopt_queue_pairs(&rig->verbs);
 	return rig;
 }
 
 static void close_rig(struct rig *rig)
 {
-#ifdef WITH_ENGINE
-	REQUIRE(!m5d_qp_release(rig->adopted[0]) && !m5d_qp_release(rig->adopted[1]));
-#endif
 	close_objects(&rig->verbs);
 	free(rig);
 }
@@ -344,6 +340,7 @@ static void close_rig(struct rig *rig)
 const struct peer verbs_peer = {open_rig, close_rig, (const struct operation[]){
 	{"write_inline", nothing, classic_write, finish_writes},
 	{"write_inline_7", shorten_writes, classic_write, finish_odd_writes},
+	{"write_inline_64", lengthen_writes, classic_write, finish_long_writes},
 	{"send_sge", post_receives, classic_send, finish_sends},
 	{"write_inline_x32", nothing, classic_writes, finish_writes},
 	{"send_sge_x32", post_receives, classic_sends, finish_sends},
@@ -358,6 +355,7 @@ const struct peer verbs_peer = {open_rig, close_rig, (const struct operation[]){
 const struct peer verbs_wr_peer = {open_rig, close_rig, (const struct operation[]){
 	{"write_inline", nothing, built_write, finish_writes},
 	{"write_inline_7", nothing, built_odd_write, finish_odd_writes},
+	{"write_inline_64", nothing, built_long_write, finish_long_writes},
 	{"send_sge", post_receives, built_send, finish_sends},
 	{"write_inline_x32", nothing, built_writes, finish_writes},
 	{"send_sge_x32", post_receives, built_sends, finish_sends},

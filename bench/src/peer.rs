@@ -82,7 +82,10 @@ pub fn cases(implementation: Implementation) -> Result<Vec<Case>> {
                 load(C_API_PEER, "native_peer")?,
                 load(C_API_PEER, "native_frames_peer")?,
             ],
-            Implementation::CIbv => vec![load(C_API_PEER, "lookalike_peer")?],
+            Implementation::CIbv => vec![
+                load(C_API_PEER, "lookalike_peer")?,
+                load(C_API_PEER, "lookalike_frames_peer")?,
+            ],
             Implementation::VerbsWr => vec![&verbs_wr_peer, &verbs_wr_frames_peer],
             _ => vec![&verbs_peer, &verbs_frames_peer],
         }

@@ -211,6 +211,18 @@ impl CqRing {
         Some(Peeked { cqe, slot })
     }
 
+    /// The next CQE's kind, with its other fields blank. That needs no barrier.
+    #[inline(always)]
+    pub fn glance(&self) -> Option<Cqe> {
+        // SAFETY: `next` is always a slot of the ring, whose last byte may be read at any time.
+        let op_own =
+            unsafe { (&raw const (*self.next.get()).op_own).read_volatile() } ^ self.owner.get();
+        (op_own & OWNER == 0).then_some(Cqe {
+            op_own,
+            ..Cqe::marked(Mark::Skip, 0)
+        })
+    }
+
     /// As [`advance`](Self::advance), without reading the place again.
     ///
     /// # Safety
@@ -282,6 +294,17 @@ impl CqRing {
         // SAFETY: those bytes are inside the entry, which the device leaves until it is published.
         (before < self.stride)
             .then(|| unsafe { slice::from_raw_parts(peeked.slot.cast::<u8>().sub(before), len) })
+    }
+
+    /// As [`payload`](Self::payload), of a [short message](Cqe::is_short_message).
+    ///
+    /// # Safety
+    /// As for `payload`.
+    #[inline(always)]
+    pub unsafe fn short_payload(&self, peeked: &Peeked) -> &[u8] {
+        let len = peeked.cqe.byte_count.get().min(32);
+        // SAFETY: those bytes are inside the CQE, which the device leaves until it is published.
+        unsafe { slice::from_raw_parts(peeked.slot.cast(), len as usize) }
     }
 
     /// As [`payload`](Self::payload).

@@ -128,6 +128,12 @@ impl Cqe {
         self.scattered().is_some() && self.opcode() != SEND_DONE
     }
 
+    /// A send that was received, with or without immediate data, and whose payload is in the CQE.
+    #[inline(always)]
+    pub fn is_short_message(&self) -> bool {
+        self.op_own & (0xe0 | FORMAT) == Arrival::SEND.0 << 4 | SCATTERED_32
+    }
+
     /// If the payload is in the ring: how many bytes before the CQE it begins, and its length.
     #[inline(always)]
     pub(super) fn scattered(&self) -> Option<(usize, usize)> {
@@ -149,14 +155,19 @@ impl Cqe {
     #[inline(always)]
     pub fn without_payload(&self) -> Self {
         match self.op_own & FORMAT {
-            SCATTERED_32 => Self {
-                path: 0,
-                source_lid: 0.into(),
-                source: 0.into(),
-                checks: 0,
-                ..*self
-            },
+            SCATTERED_32 => self.without_head(),
             _ => *self,
+        }
+    }
+
+    #[inline(always)]
+    pub fn without_head(&self) -> Self {
+        Self {
+            path: 0,
+            source_lid: 0.into(),
+            source: 0.into(),
+            checks: 0,
+            ..*self
         }
     }
 
@@ -195,20 +206,22 @@ impl Cqe {
     /// Of a CQE that is no error.
     #[inline(always)]
     pub fn details(&self, is_receive: bool) -> Details {
-        Details {
-            qp: self.qp_key().number(),
-            arrival: if is_receive {
-                Arrival(self.opcode())
-            } else {
-                Arrival::NONE
-            },
+        let of_any = Details {
             byte_count: self.byte_count.get(),
-            immediate: self.immediate.get(),
-            source: self.source.get(),
-            source_lid: Lid::new(self.source_lid.get()),
-            path_bits: self.path & 0x7f,
             timestamp: self.timestamp.get(),
-            checksums_valid: (self.checks & IP_AND_TRANSPORT_OK == IP_AND_TRANSPORT_OK).into(),
+            ..Details::bare(self.qp_key().number())
+        };
+        match is_receive {
+            false => of_any,
+            true => Details {
+                arrival: Arrival(self.opcode()),
+                immediate: self.immediate.get(),
+                source: self.source.get(),
+                source_lid: Lid::new(self.source_lid.get()),
+                path_bits: self.path & 0x7f,
+                checksums_valid: (self.checks & IP_AND_TRANSPORT_OK == IP_AND_TRANSPORT_OK).into(),
+                ..of_any
+            },
         }
     }
 

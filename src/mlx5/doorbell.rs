@@ -36,6 +36,8 @@ pub struct Doorbell {
 
 /// What every ConnectX has. A register with halves of any other size gets plain doorbells.
 const HALF_BYTES: usize = 256;
+/// The most blocks that go through BlueFlame.
+pub const MOST_COPIED: usize = HALF_BYTES / BLOCK_BYTES;
 
 impl Doorbell {
     /// `half_bytes` is zero for a register without BlueFlame.
@@ -79,7 +81,7 @@ impl Doorbell {
     /// Whether a WQE of so many blocks is copied whole.
     #[inline(always)]
     pub fn copies(&self, blocks: usize) -> bool {
-        blocks <= HALF_BYTES / BLOCK_BYTES && self.copies
+        blocks <= MOST_COPIED && self.copies
     }
 
     /// Rings with the first word of the last WQE.

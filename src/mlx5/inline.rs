@@ -10,7 +10,7 @@ use super::wqe::{INLINE_FLAG, Segment};
 pub const COUNT_BYTES: usize = 4;
 
 #[inline(always)]
-fn count(len: u32) -> u128 {
+pub fn count(len: u32) -> u128 {
     (len | INLINE_FLAG).to_be().into()
 }
 

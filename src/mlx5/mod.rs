@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 pub mod barrier;
+mod copy;
 mod cq;
 mod cqe;
 mod doorbell;
@@ -26,5 +27,6 @@ pub use doorbell::Doorbell;
 pub use extent::Extent;
 pub use image::{Image, Shot};
 pub use receive::ReceiveRing;
+pub use scatter::fill_short;
 pub use send::{SendRing, Wqe, WqeWriter, overhead};
 pub use srq::SharedRing;

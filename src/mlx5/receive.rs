@@ -65,6 +65,13 @@ impl ReceiveRing {
         self.segments.wrapping_add(slot * self.stride)
     }
 
+    /// The first data segment of the WQE at `counter`.
+    #[inline(always)]
+    pub fn first_piece(&self, counter: u64) -> Segment {
+        // SAFETY: a WQE has at least one segment.
+        unsafe { self.wqe(counter).read() }
+    }
+
     /// See [`scatter::fill`].
     ///
     /// # Safety

@@ -2,6 +2,7 @@
 
 use std::ptr;
 
+use super::copy;
 use super::wqe::Segment;
 
 /// Copies `payload` to the buffers that the data segments of `list` name. False if they are too short.
@@ -26,4 +27,20 @@ pub unsafe fn fill(list: impl Iterator<Item = Segment>, mut payload: &[u8]) -> b
         }
     }
     payload.is_empty()
+}
+
+/// As [`fill`], for up to 32 bytes and one segment. False leaves it to `fill`.
+///
+/// # Safety
+/// As for [`fill`].
+#[inline(always)]
+pub unsafe fn fill_short([key_and_len, address]: Segment, payload: &[u8]) -> bool {
+    let (len, room) = (payload.len(), u32::from_be(key_and_len as u32) as usize);
+    if len > room || address == 0 {
+        return false;
+    }
+    let to: *mut u8 = ptr::with_exposed_provenance_mut(u64::from_be(address) as usize);
+    // SAFETY: the caller vouches for the buffer, which has room for that much.
+    unsafe { copy::short(to, payload) };
+    true
 }

@@ -2,10 +2,10 @@
 
 use std::rc::Rc;
 
-use super::doorbell::{Block, Doorbell, RecordWord, copy_lanes, copy_words};
+use super::doorbell::{Block, Doorbell, MOST_COPIED, RecordWord, copy_lanes, copy_words};
 use super::lane::{Lane, lane};
 use super::wqe::{self, Control, QpField, SEGMENTS_PER_BLOCK, Segment};
-use super::{Extent, ethernet, inline, scatter};
+use super::{Extent, copy, ethernet, inline, scatter};
 use crate::work::{
     Contents, Data, Flags, Opcode, Place, QpNumber, Shape, Size, WindowChange, Work, Wrap,
 };
@@ -217,6 +217,7 @@ impl WqeWriter<'_> {
     }
 
     /// Writes the whole WQE that makes `change` on the queue pair `qp`.
+    #[inline(always)]
     pub fn window(&mut self, change: &WindowChange, qp: QpNumber, flags: Flags) {
         let segments = wqe::window_segments(change);
         self.control(Control {
@@ -227,6 +228,57 @@ impl WqeWriter<'_> {
         });
         for &segment in &wqe::window(change, qp)[..segments - 1] {
             self.put(segment);
+        }
+    }
+
+    /// Whether a WQE of so many blocks ends before the ring does.
+    #[inline(always)]
+    pub fn is_straight(&self, blocks: usize) -> bool {
+        self.first.wrapping_add(blocks).cast() <= self.ring.end
+    }
+
+    /// Ends the WQE with the `LEAD` bytes of `lead`, then `bytes`. For a length that is not a constant
+    /// this is far shorter than cutting segments. The padding keeps what the ring had there.
+    ///
+    /// # Safety
+    /// The WQE [is straight](Self::is_straight) and has room for them, and there are at least 8 `bytes`.
+    #[inline(always)]
+    pub unsafe fn put_bytes<const LEAD: usize>(&mut self, lead: u128, bytes: &[u8]) {
+        // SAFETY: passed on from the caller; the lead lies in the next segment.
+        unsafe {
+            self.next.cast::<u128>().write(lead);
+            copy::long(self.next.cast::<u8>().add(LEAD), bytes);
+        }
+    }
+
+    /// As [`ring`](Self::ring), after [`put_bytes`](Self::put_bytes).
+    ///
+    /// # Safety
+    /// As for `ring`, and the WQE has so many `blocks`.
+    #[inline(always)]
+    pub unsafe fn ring_straight(self, blocks: usize) {
+        let (doorbell, record) = (&*self.ring.doorbell, self.ring.record);
+        let producer = RecordWord::new(self.counter + blocks as u64);
+        // SAFETY: the caller vouches for the WQEs, and a half takes as many blocks as it copies.
+        unsafe {
+            if !doorbell.copies(blocks) {
+                return doorbell.ring(record, producer, self.first.cast::<u64>().read());
+            }
+            doorbell.ring_copying(
+                record,
+                producer,
+                #[inline(always)]
+                |half| {
+                    // A constant bound leaves no loop.
+                    for index in (0..MOST_COPIED).take_while(|&index| index == 0 || index < blocks)
+                    {
+                        copy_lanes(
+                            half.add(8 * index),
+                            self.first.add(index).cast::<[_; 4]>().read(),
+                        );
+                    }
+                },
+            );
         }
     }
 

@@ -53,6 +53,13 @@ impl SharedRing {
         (self.head.get(), self.tail.get())
     }
 
+    /// The first data segment of the WQE in `slot`.
+    #[inline(always)]
+    pub fn first_piece(&self, slot: usize) -> Segment {
+        // SAFETY: a WQE has at least one after its link.
+        unsafe { self.wqe(slot).add(1).read() }
+    }
+
     /// See [`scatter::fill`].
     ///
     /// # Safety

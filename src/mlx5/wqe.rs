@@ -126,6 +126,7 @@ pub enum Credential {
 }
 
 /// Completes the vector of an address handle, which knows only the way to the port.
+#[inline]
 pub fn address_vector(handle: &[u8; 48], qp: QpNumber, credential: Credential) -> [Segment; 3] {
     let mut vector: [u8; 48] = *handle;
     match credential {

@@ -16,10 +16,10 @@ use super::{Payload, QueuePair, Request, SafePayload};
 /// Nothing in it starts before then, so a batch that meets a full queue must be rung before polling
 /// can make room.
 pub struct Batch<'a, T: Sends> {
-    queue: &'a SendQueue,
+    pub(super) queue: &'a SendQueue,
     start: u64,
     /// A copy of the queue's, which can stay in a register.
-    producer: u64,
+    pub(super) producer: u64,
     owner: PhantomData<&'a mut QueuePair<T>>,
 }
 

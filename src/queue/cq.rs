@@ -223,6 +223,24 @@ impl Iterator for Poll<'_> {
             }))
         }
     }
+
+    /// Compiles `each` once for every usual kind of completion.
+    #[allow(unsafe_code)]
+    #[inline(always)]
+    fn fold<S, F: FnMut(S, Self::Item) -> S>(self, start: S, mut each: F) -> S {
+        let cq = self.cq;
+        cq.fold_runs(
+            self.budget,
+            start,
+            #[inline(always)]
+            |state, report| {
+                // SAFETY: the report has just been taken from the queue.
+                each(state, unsafe {
+                    outcome(report, cq.timestamp_mask, |qp| cq.route_of(qp))
+                })
+            },
+        )
+    }
 }
 
 impl fmt::Debug for Poll<'_> {

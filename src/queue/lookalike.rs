@@ -54,7 +54,7 @@ pub unsafe fn post_recv<T: Sends, W: IbvRecvWr>(
             *bad_wr = wr;
             return libc::EINVAL;
         }
-        qp.receive.post_like_verbs(wr.cast(), bad_wr.cast())
+        qp.receive.post_like_verbs(false, wr.cast(), bad_wr.cast())
     }
 }
 
@@ -69,7 +69,7 @@ pub unsafe fn post_srq_recv<W: IbvRecvWr>(
     bad_wr: *mut *mut W,
 ) -> c_int {
     // SAFETY: passed on from the caller.
-    unsafe { srq.queue.post_like_verbs(wr.cast(), bad_wr.cast()) }
+    unsafe { srq.queue.post_like_verbs(true, wr.cast(), bad_wr.cast()) }
 }
 
 /// As `ibv_poll_cq`: writes up to `num_entries` completions from `wc` on, and tells how many.

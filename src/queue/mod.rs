@@ -19,6 +19,7 @@ mod payload;
 mod post;
 mod prepared;
 mod qp;
+mod quick;
 mod receive;
 mod request;
 mod shared_ring;

@@ -514,7 +514,9 @@ typedef struct m5d_completion {
     // With M5D_WITH_HEADER: part of the sender's address, for m5d_destination_reply.
     uint64_t origin;
     // Zero. A later version that uses it will say so in `flags`.
-    uint64_t reserved[2];
+    uint64_t reserved;
+    // Likewise.
+    uint64_t reserved_too;
 } m5d_completion;
 
 // A piece of local, registered memory. It has the layout of `struct ibv_sge`.
@@ -1155,7 +1157,7 @@ int m5d_destination_create(struct m5d_qp *qp,
 M5D_API
 int m5d_destination_reply(struct m5d_qp *qp,
                           const struct m5d_completion *completion,
-                          void *header,
+                          const void *header,
                           struct m5d_destination **out);
 
 // Makes the destination of every queue pair that is attached to `group` and has the Q_Key of `qp`.

@@ -1,9 +1,10 @@
 //! Polling, and what it gives.
 
 use std::ffi::c_int;
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ptr::NonNull;
 
-use mlx5_direct::{Completion, CompletionQueue, Failed, Operation, Origin, Status};
+use mlx5_direct::{Completion, CompletionQueue, Failed, Operation, QpNumber, Status, Timestamp};
 
 use self::m5d_completion_flag::*;
 use self::m5d_operation::*;
@@ -66,6 +67,7 @@ pub enum m5d_completion_flag {
 }
 
 /// A finished request. Its size never changes.
+#[derive(Default)]
 #[repr(C)]
 pub struct m5d_completion {
     /// The number that the request was posted with.
@@ -89,55 +91,61 @@ pub struct m5d_completion {
     /// With M5D_WITH_HEADER: part of the sender's address, for m5d_destination_reply.
     pub origin: u64,
     /// Zero. A later version that uses it will say so in `flags`.
-    pub reserved: [u64; 2],
+    pub reserved: u64,
+    /// Likewise.
+    pub reserved_too: u64,
 }
 
 impl m5d_completion {
+    /// Stores each field once, but for those that few completions have.
     #[inline(always)]
-    fn succeeded(done: &Completion) -> Self {
-        let (immediate, origin): (Option<u32>, Option<u64>) =
-            (done.immediate(), done.origin().map(Origin::get));
-        Self {
+    fn write_success<'a>(place: &'a mut MaybeUninit<Self>, done: &Completion) -> &'a Self {
+        let written = place.write(Self {
             id: done.id(),
-            status: m5d_code::M5D_OK as i32,
             operation: m5d_operation::from(done.operation()) as u16,
-            flags: immediate.map_or(0, |_| M5D_WITH_IMMEDIATE as u16)
-                | origin.map_or(0, |_| M5D_WITH_HEADER as u16),
             qp_number: done.qp().get(),
             length: done.received_len().unwrap_or(0) as u32,
-            immediate: immediate.unwrap_or(0),
-            vendor_code: 0,
-            timestamp: done.timestamp().map_or(0, |stamp| stamp.cycles()),
-            origin: origin.unwrap_or(0),
-            reserved: [0; 2],
+            timestamp: done.timestamp().map_or(0, Timestamp::cycles),
+            ..Self::default()
+        });
+        if let Some(value) = done.immediate() {
+            (written.immediate, written.flags) = (value, M5D_WITH_IMMEDIATE as u16);
         }
+        if let Some(origin) = done.origin() {
+            written.origin = origin.get();
+            written.flags |= M5D_WITH_HEADER as u16;
+        }
+        written
     }
 
     /// A failure other than a flush becomes the thread's latest, so that the cause is not buried.
     #[cold]
     #[inline(never)]
-    fn failed(failed: Failed) -> Self {
+    fn write_failure(place: &mut MaybeUninit<Self>, failed: Failed) -> &Self {
         let code = m5d_code::from(failed.status());
         if failed.status() != Status::Flushed {
             remember(Failure::new(code, failed.to_string()));
         }
-        Self {
+        place.write(Self {
             id: failed.id(),
             status: code as i32,
             operation: m5d_operation::from(failed.operation()) as u16,
-            flags: 0,
-            qp_number: failed.qp().map_or(0, |qp| qp.get()),
-            length: 0,
-            immediate: 0,
+            qp_number: failed.qp().map_or(0, QpNumber::get),
             vendor_code: failed.vendor_code(),
-            timestamp: 0,
-            origin: 0,
-            reserved: [0; 2],
-        }
+            ..Self::default()
+        })
     }
 
-    pub(crate) fn of(outcome: Result<Completion, Failed>) -> Self {
-        outcome.map_or_else(Self::failed, |done| Self::succeeded(&done))
+    #[inline(always)]
+    pub(crate) fn write(
+        place: &mut MaybeUninit<Self>,
+        outcome: Result<Completion, Failed>,
+    ) -> &Self {
+        match outcome {
+            // No request of this API holds a buffer, so there is nothing to drop.
+            Ok(done) => Self::write_success(place, &ManuallyDrop::new(done)),
+            Err(failed) => Self::write_failure(place, failed),
+        }
     }
 }
 
@@ -171,20 +179,17 @@ unsafe extern "C" fn take(
         let Ok(limit) = usize::try_from(capacity) else {
             return remember(Failure::invalid("`capacity` is negative"));
         };
-        let mut next = first;
         // SAFETY: the poll gives no more than there is room for.
         unsafe {
-            for outcome in queue.poll_up_to(limit) {
-                match outcome {
-                    // No request of this API holds a buffer, so there is nothing to drop.
-                    Ok(done) => next.write(m5d_completion::succeeded(
-                        &std::mem::ManuallyDrop::new(done),
-                    )),
-                    Err(failed) => next.write(m5d_completion::failed(failed)),
-                }
-                next = next.add(1);
-            }
-            next.offset_from(first) as c_int
+            let end = queue.poll_up_to(limit).fold(
+                first,
+                #[inline(always)]
+                |next, outcome| {
+                    m5d_completion::write(next.cast().as_mut(), outcome);
+                    next.add(1)
+                },
+            );
+            end.offset_from_unsigned(first) as c_int
         }
     })
 }

@@ -2,7 +2,6 @@
 
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
-use std::ptr::NonNull;
 
 use mlx5_direct::transport::Datagram;
 use mlx5_direct::{Destination, Gid, Lid, MulticastGroup, Origin, QueuePair};
@@ -67,18 +66,19 @@ pub unsafe extern "C" fn m5d_destination_create(
 pub unsafe extern "C" fn m5d_destination_reply(
     qp: Option<&mut m5d_qp>,
     completion: Option<&m5d_completion>,
-    header: Option<NonNull<c_void>>,
+    header: *const c_void,
     out: Option<&mut MaybeUninit<*mut m5d_destination>>,
 ) -> c_int {
     create(out, || {
+        // SAFETY: the header's contract.
+        let header = unsafe { header.cast::<[u8; M5D_DATAGRAM_HEADER_BYTES]>().as_ref() };
         let (qp, completion, header) = (need!(qp), need!(completion), need!(header));
         if completion.flags & M5D_WITH_HEADER as u16 == 0 {
             return Err(Failure::invalid(
                 "the completion is not of a datagram's receive",
             ));
         }
-        // SAFETY: the header's contract.
-        let sender = Origin::new(completion.origin).sender(unsafe { header.cast().as_ref() });
+        let sender = Origin::new(completion.origin).sender(header);
         handle(m5d_destination {
             destination: datagram(qp)?.reply_to(&sender)?,
         })

@@ -37,6 +37,5 @@ mod ethernet;
 
 mod interop;
 
-// Only C reads these.
-pub use destination::M5D_DATAGRAM_HEADER_BYTES;
+// Only C reads this.
 pub use device::M5D_FOREVER;

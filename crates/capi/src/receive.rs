@@ -57,6 +57,12 @@ trait Show {
 
     #[cold]
     #[inline(never)]
+    extern "C" fn refuse_flags(&mut self, flags: u64) -> c_int {
+        self.attempt(flags, |_| Ok(()))
+    }
+
+    #[cold]
+    #[inline(never)]
     fn fail(&mut self, failure: Failure) -> c_int {
         self.show();
         remember(failure)
@@ -138,8 +144,13 @@ pub unsafe extern "C" fn m5d_srq_receive(
     id: u64,
     flags: u64,
 ) -> c_int {
-    need_quickly!(srq).attempt(flags, |srq| {
-        Ok(receive!(srq.queue, Sge::from(piece), id, flags)?)
+    let srq = need_quickly!(srq);
+    if flags > MORE {
+        return srq.refuse_flags(flags);
+    }
+    guard(|| {
+        receive!(srq.queue, Sge::from(piece), id, flags)
+            .map_or_else(|error| srq.refuse(error), |()| 0)
     })
 }
 

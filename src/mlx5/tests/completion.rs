@@ -97,15 +97,17 @@ struct Fields {
 impl Fields {
     fn of_bytes(bytes: &[u8]) -> Self {
         let opcode = usize::from(bytes[C_CQE_OP_OWN] >> 4);
+        let is_receive = ![C_CQE_REQ, C_CQE_REQ_ERR].contains(&opcode);
+        let of_receives = |width: usize| width * usize::from(is_receive);
         let places = [
             (C_CQE_BYTE_COUNT, 4),
-            (C_CQE_IMMEDIATE, 4),
-            (C_CQE_SOURCE, 4),
-            (C_CQE_LID, 2),
+            (C_CQE_IMMEDIATE, of_receives(4)),
+            (C_CQE_SOURCE, of_receives(4)),
+            (C_CQE_LID, of_receives(2)),
             (C_CQE_TIMESTAMP, 8),
         ];
         Self {
-            is_receive: ![C_CQE_REQ, C_CQE_REQ_ERR].contains(&opcode),
+            is_receive,
             qp: field(bytes, C_CQE_QPN + 1, 3) as u32,
             counter: field(bytes, C_CQE_COUNTER, 2) as u16,
             success: (![C_CQE_REQ_ERR, C_CQE_RESP_ERR].contains(&opcode))

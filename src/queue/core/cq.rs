@@ -184,6 +184,17 @@ impl CqCore {
         }
     }
 
+    /// As [`overdraw`](Self::overdraw) on the direct path, where it needs no call.
+    #[inline(always)]
+    pub(super) fn overdraw_on_ring(&self, credits: u64) {
+        self.room.charge(credits);
+        if self.room.is_overdrawn() {
+            cold_path();
+            self.source.ring.publish();
+            self.room.published.set(self.source.ring.consumed());
+        }
+    }
+
     #[inline(always)]
     pub(super) fn publish_for_overdraft(&self) {
         self.room.published.set(self.source.publish());
@@ -289,25 +300,41 @@ impl CqCore {
             };
             Some(finish(&Report::send(record, cqe.details(false), None)))
         } else if cqe.is_plain_receive() {
-            let qp = self.find_cached(cqe.qp_key())?;
-            let record = qp.receive.settle_direct(cqe.counter())?;
-            self.source.advance_past(next);
-            Some(finish(&Report::receive(
-                record,
-                qp,
-                cqe.details(true),
-                None,
-            )))
+            Some(finish(&self.take_plain_receive(next)?))
         } else {
             cold_path();
             None
         }
     }
 
+    /// Of a plain send: takes it if it is the oldest request, of one block, and holds nothing.
+    #[inline(always)]
+    pub(super) fn take_bare_send(&self, next: &Peeked) -> Option<Report> {
+        let ledger = &self.find_cached(next.cqe.qp_key())?.send.ledger;
+        let (counter, oldest) = ledger.oldest();
+        if counter as u16 != next.cqe.counter() || !oldest.get().kind.reporting.is_bare() {
+            return None;
+        }
+        let record = ledger.take_bare(counter, oldest);
+        self.source.advance_past(next);
+        Some(Report::send(record, next.cqe.details(false), None))
+    }
+
+    #[inline(always)]
+    pub(super) fn take_plain_receive(&self, next: &Peeked) -> Option<Report> {
+        let qp = self.find_cached(next.cqe.qp_key())?;
+        let record = qp.receive.settle_direct(next.cqe.counter())?;
+        self.source.advance_past(next);
+        Some(Report::receive(record, qp, next.cqe.details(true), None))
+    }
+
     /// What [`take_plain`](Self::take_plain) leaves: on the fallback, everything.
     #[inline(never)]
     pub fn take_general(&self) -> Option<Report> {
-        if let Some(report) = self.take_after_unsignalled() {
+        if let Some(next) = self.source.peek()
+            && next.cqe.is_plain_send()
+            && let Some(report) = self.take_after_unsignalled(&next)
+        {
             return Some(report);
         }
         loop {
@@ -318,22 +345,21 @@ impl CqCore {
                 Shortcut::Taken((report, true)) => return Some(report),
                 Shortcut::Taken((_, false)) => {}
                 Shortcut::Empty => return None,
-                Shortcut::Closed => return self.take_scattered().or_else(|| self.take_any()),
+                Shortcut::Closed => return self.take_any(),
             }
         }
     }
 
     /// The usual case of selective signalling: a send that is to be reported, after some that are not.
     #[inline(always)]
-    fn take_after_unsignalled(&self) -> Option<Report> {
-        let next = self.source.peek().filter(|next| next.cqe.is_plain_send())?;
+    pub(super) fn take_after_unsignalled(&self, next: &Peeked) -> Option<Report> {
         let ledger = &self.find_cached(next.cqe.qp_key())?.send.ledger;
         let target = ledger.counter_of(next.cqe.counter())?;
         let record = ledger.records.at(target);
         if !record.get().kind.is_reported() || !ledger.skip_to(target, &self.room) {
             return None;
         }
-        self.source.advance_past(&next);
+        self.source.advance_past(next);
         Some(Report::send(
             ledger.take(target, record),
             next.cqe.details(false),
@@ -358,9 +384,12 @@ impl CqCore {
         ))
     }
 
-    /// Errors, compression, the engine's own signals, and entries that were taken out of turn.
+    /// Payloads in CQEs, errors, compression, the engine's own signals, and entries that were taken out of turn.
     #[inline(never)]
     fn take_any(&self) -> Option<Report> {
+        if let Some(report) = self.take_scattered() {
+            return Some(report);
+        }
         loop {
             let position = self.source.consumed();
             let (report, qp) = match self.source.at(position)? {

@@ -127,7 +127,7 @@ impl<const N: usize> Template<N> {
     }
 
     #[inline(always)]
-    fn posting<O, A: Aim>(&self, op: PhantomData<O>, aim: A) -> Posting<O, A, &[u8]> {
+    fn posting<O, A: Aim, D>(&self, op: PhantomData<O>, aim: A, data: D) -> Posting<O, A, D> {
         Posting {
             op,
             work: Work {
@@ -135,7 +135,7 @@ impl<const N: usize> Template<N> {
                 ..self.work
             },
             aim,
-            data: &self.image.payload[..self.len.min(N)],
+            data,
             held: RawHeld::NOTHING,
             operation: self.label.kind.operation,
         }
@@ -160,7 +160,7 @@ impl SendQueue {
         op: PhantomData<O>,
         aim: A,
     ) -> Option<usize> {
-        let posting = template.posting(op, aim);
+        let posting = template.posting(op, aim, &template.image.payload);
         let fits = (O::SHAPE != Shape::Frame && N <= Limits::ALWAYS_INLINE as usize)
             || template.quick_len <= self.limits.inline_bytes;
         (fits && aim.belongs_to(self.domain))
@@ -210,9 +210,23 @@ impl SendQueue {
         op: PhantomData<O>,
         aim: A,
     ) -> Result<u64, PostError> {
-        let posting = template.posting(op, aim);
+        let whole: &[u8; N] = &template.image.payload;
         // SAFETY: passed on from the caller; the payload is copied.
-        unsafe { self.post(self.producer(), &posting, Doorbell::Now) }
+        unsafe {
+            match template.len < N {
+                true => self
+                    .post_general(
+                        &template.posting(op, aim, &whole[..template.len]),
+                        Doorbell::Now,
+                    )
+                    .map(|()| self.producer()),
+                false => self.post(
+                    self.producer(),
+                    &template.posting(op, aim, whole),
+                    Doorbell::Now,
+                ),
+            }
+        }
     }
 
     /// Reserves the next slot for any template with up to `head` segments before its payload.

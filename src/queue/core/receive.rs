@@ -10,6 +10,7 @@ use super::records::Records;
 use super::room::Lease;
 use crate::fallback::Receiver;
 use crate::memory::{Held, RawHeld};
+use crate::mlx5::wqe::Segment;
 use crate::mlx5::{ReceiveRing, SharedRing};
 use crate::verbs::{Srq, SrqId};
 use crate::work::{Contents, Data, Limits, PostError, Sge, cold_path};
@@ -335,6 +336,17 @@ impl ReceiveQueue {
                 _ => false,
             }
         }
+    }
+
+    /// Where [`fill`](Self::fill) would begin, if that receive is posted.
+    #[inline(always)]
+    pub(super) fn first_piece(&self, named: u16) -> Option<Segment> {
+        let (slot, piece) = match &self.backend {
+            Backend::SharedRing(ring) => (named.into(), ring.first_piece(named.into())),
+            Backend::Ring(ring) => (self.consumer.get(), ring.first_piece(self.consumer.get())),
+            _ => return None,
+        };
+        (self.records.at(slot).get().held != RawHeld::VACANT).then_some(piece)
     }
 
     /// Takes out the receive that a CQE names. The queue is a direct one.

@@ -3,10 +3,34 @@
 //! Only an adopted queue pair has these: the engine makes its own without scatter-to-CQE.
 
 use super::{CqCore, QpCore, Report};
+use crate::mlx5::{Peeked, fill_short};
 use crate::work::{Fault, Notice, Status};
 
 impl CqCore {
-    /// The usual case, which is every short message: takes the next CQE if it is such a receive.
+    /// The usual case, with no loop and no call: a short message that fits its receive's first piece.
+    #[inline(always)]
+    pub(super) fn take_short_message(&self, next: &Peeked) -> Option<Report> {
+        let (qp, named) = (self.find_cached(next.cqe.qp_key())?, next.cqe.counter());
+        // SAFETY: as in `take_scattered`.
+        if !unsafe {
+            fill_short(
+                qp.receive.first_piece(named)?,
+                self.source.ring.short_payload(next),
+            )
+        } {
+            return None;
+        }
+        let record = qp.receive.settle_direct(named)?;
+        self.source.advance_past(next);
+        Some(Report::receive(
+            record,
+            qp,
+            next.cqe.without_head().details(true),
+            None,
+        ))
+    }
+
+    /// Takes the next CQE if it is a receive with a payload.
     #[inline(always)]
     pub(super) fn take_scattered(&self) -> Option<Report> {
         let next = self

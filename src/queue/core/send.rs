@@ -12,11 +12,12 @@ use super::readiness::{Readiness, Stage};
 use super::room::Lease;
 use crate::fallback::Sender;
 use crate::memory::RawHeld;
+use crate::mlx5::inline;
 use crate::mlx5::{SendRing, Wqe, overhead};
 use crate::queue::op::Op;
 use crate::verbs::{DomainId, QpKind};
 use crate::work::{
-    Data, Flags, Limits, Opcode, Operation, PostError, QpNumber, Shape, Size, cold_path,
+    Contents, Data, Flags, Limits, Opcode, Operation, PostError, QpNumber, Shape, Size, cold_path,
 };
 
 /// When a request's doorbell is rung.
@@ -134,21 +135,36 @@ impl SendQueue {
         posting: &Posting<O, A, D>,
         doorbell: Doorbell,
     ) -> Result<u64, PostError> {
+        if !D::IS_FIXED
+            && let Contents::Inline(bytes) = posting.data.contents()
+        {
+            // SAFETY: passed on from the caller.
+            let posted = unsafe {
+                // A short slice is one segment whatever its length, so it gets the code of an array.
+                match O::SHAPE != Shape::Frame && bytes.len() <= inline::room_in(1) {
+                    true => self.try_post(counter, posting, doorbell),
+                    false => self.try_post_long(counter, posting, doorbell),
+                }
+            };
+            if let Some(end) = posted {
+                return Ok(end);
+            }
+        }
         if let Some(size) = posting.quick_size(&self.limits)
             && self.check(posting, size).is_ok()
         {
             let end = counter + posting.blocks(size) as u64;
-            if end - 1 < self.gate.get() {
+            if D::IS_FIXED && end - 1 < self.gate.get() {
                 // SAFETY: only the direct path opens the gate, and only over free blocks.
                 unsafe {
                     let Backend::Direct(ring) = &self.backend else {
                         unreachable_unchecked()
                     };
-                    self.write::<true, O, A, D>(
+                    self.write(
                         ring,
                         counter,
                         posting,
-                        size,
+                        (size, true),
                         posting.work.flags,
                         doorbell,
                     );
@@ -213,21 +229,14 @@ impl SendQueue {
                 Backend::Direct(ring) => {
                     let flags = self.claim(posting.blocks(size), posting.work.flags)?;
                     if doorbell == Doorbell::Now && self.deferred.get().is_none() {
-                        self.write::<false, O, A, D>(
-                            ring,
-                            counter,
-                            posting,
-                            size,
-                            flags,
-                            Doorbell::Now,
-                        );
+                        self.write(ring, counter, posting, (size, false), flags, Doorbell::Now);
                         return Ok(());
                     }
-                    self.write::<false, O, A, D>(
+                    self.write(
                         ring,
                         counter,
                         posting,
-                        size,
+                        (size, false),
                         flags,
                         Doorbell::Later,
                     );
@@ -254,17 +263,17 @@ impl SendQueue {
         Ok(())
     }
 
-    /// `QUICK` tells that `size` is the quick one.
+    /// `is_fixed` tells that the compiler knows how many segments `size` has.
     ///
     /// # Safety
     /// As for [`post`](Self::post), and the blocks from `counter` are free and paid for.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    unsafe fn write<const QUICK: bool, O: Op, A: Aim, D: Data>(
+    pub(super) unsafe fn write<O: Op, A: Aim, D: Data>(
         &self,
         ring: &SendRing,
         counter: u64,
         posting: &Posting<O, A, D>,
-        size: Size,
+        (size, is_fixed): (Size, bool),
         mut flags: Flags,
         doorbell: Doorbell,
     ) {
@@ -277,7 +286,7 @@ impl SendQueue {
             size,
         };
         let mut writer = ring.writer(counter);
-        if doorbell == Doorbell::Later || (QUICK && D::IS_FIXED && blocks == 1) {
+        if doorbell == Doorbell::Later || (is_fixed && blocks == 1) {
             writer.keep_in_registers();
         }
         // SAFETY: the ledger has a record for each block of the ring.

@@ -10,6 +10,7 @@ use mlx5_direct::interop;
 
 use super::{CQS, QPS, SRQS};
 use crate::boundary::{Failure, guard_or, null, remember};
+use crate::qp::m5d_qp;
 use crate::sending::{AnySender, on_any};
 use crate::sys::{
     self, ibv_comp_channel, ibv_cq, ibv_qp, ibv_recv_wr, ibv_send_wr, ibv_srq, ibv_wc,
@@ -28,36 +29,88 @@ macro_rules! need_or {
     };
 }
 
-/// Runs `post`, with a place for the first request that is refused. That is `wr` unless it says otherwise.
+type Post<Queue, Request> = unsafe extern "C" fn(
+    Option<NonNull<Queue>>,
+    Option<NonNull<Request>>,
+    *mut *mut Request,
+) -> c_int;
+
+/// A `post` with a null argument: refuses it, or if it was only `bad_wr` posts with a place for that.
 ///
 /// # Safety
-/// `bad_wr` is null, or a place for a pointer.
-#[inline(always)]
-unsafe fn refusing<Request>(
+/// As for `post`.
+#[cold]
+#[inline(never)]
+unsafe extern "C" fn with_null<Queue, Request>(
+    queue: Option<NonNull<Queue>>,
     wr: Option<NonNull<Request>>,
     bad_wr: *mut *mut Request,
-    post: impl FnOnce(*mut Request, *mut *mut Request) -> c_int,
+    post: Post<Queue, Request>,
+    name_of_queue: &&'static str,
 ) -> c_int {
-    let mut refused: *mut Request = wr.map_or(ptr::null_mut(), NonNull::as_ptr);
-    let errno = guard_or(EIO, || {
-        post(need_or!(wr, EINVAL).as_ptr(), &raw mut refused)
-    });
-    if errno != 0 && !bad_wr.is_null() {
+    // SAFETY: passed on from the caller.
+    unsafe {
+        if queue.is_some() && wr.is_some() {
+            return post(queue, wr, &mut ptr::null_mut());
+        }
+        null(if queue.is_none() {
+            name_of_queue
+        } else {
+            &"wr"
+        });
+        refuse(wr.map_or(ptr::null_mut(), NonNull::as_ptr), bad_wr, EINVAL)
+    }
+}
+
+/// # Safety
+/// `bad_wr` is null, or a place for a pointer.
+unsafe fn refuse<Request>(wr: *mut Request, bad_wr: *mut *mut Request, errno: c_int) -> c_int {
+    if !bad_wr.is_null() {
         // SAFETY: passed on from the caller.
-        unsafe { bad_wr.write(refused) };
+        unsafe { bad_wr.write(wr) };
     }
     errno
 }
 
-/// The engine would drop the completions of a queue that it does not know.
-fn is_stranger_on(cq: *mut ibv_cq) -> bool {
-    let is_driven = NonNull::new(cq).and_then(|cq| CQS.find(cq)).is_some();
-    if is_driven {
-        remember(Failure::invalid(
-            "the engine drives this queue pair's completion queue, so adopt the queue pair too",
-        ));
+/// Hands a list to the `provider` of a queue that completes on `cq`.
+///
+/// # Safety
+/// As for that function.
+#[inline(never)]
+unsafe extern "C" fn pass_on<Queue, Request>(
+    queue: *mut Queue,
+    wr: *mut Request,
+    bad_wr: *mut *mut Request,
+    provider: Option<unsafe extern "C" fn(*mut Queue, *mut Request, *mut *mut Request) -> c_int>,
+    cq: *mut ibv_cq,
+) -> c_int {
+    // SAFETY: passed on from the caller.
+    unsafe {
+        match provider {
+            _ if NonNull::new(cq).and_then(|cq| CQS.find(cq)).is_some() => {
+                refuse_stranger(wr, bad_wr)
+            }
+            Some(post) => post(queue, wr, bad_wr),
+            None => refuse(wr, bad_wr, EOPNOTSUPP),
+        }
     }
-    is_driven
+}
+
+/// The engine would drop the completions of a queue that it does not know.
+///
+/// # Safety
+/// As for [`refuse`].
+#[cold]
+#[inline(never)]
+unsafe extern "C" fn refuse_stranger<Request>(
+    wr: *mut Request,
+    bad_wr: *mut *mut Request,
+) -> c_int {
+    remember(Failure::invalid(
+        "the engine drives this queue pair's completion queue, so adopt the queue pair too",
+    ));
+    // SAFETY: passed on from the caller.
+    unsafe { refuse(wr, bad_wr, EINVAL) }
 }
 
 /// As ibv_post_send. Returns 0, or an errno with `*bad_wr` set to the first request that was not
@@ -70,40 +123,42 @@ pub unsafe extern "C" fn m5d_ibv_post_send(
 ) -> c_int {
     #[inline(never)]
     unsafe extern "C" fn general(
-        qp: Option<NonNull<ibv_qp>>,
-        wr: Option<NonNull<ibv_send_wr>>,
-        bad_wr: *mut *mut ibv_send_wr,
+        qp: &mut m5d_qp,
+        wr: *mut c_void,
+        bad_wr: *mut *mut c_void,
     ) -> c_int {
-        // SAFETY: the terms are those of verbs, and a handle leaves the table before it is freed.
-        unsafe {
-            refusing(wr, bad_wr, |wr, bad_wr| {
-                let qp = need_or!(qp, EINVAL);
-                match (QPS.find(qp), qp.as_ptr()) {
-                    (Some(mut driven), _) => on_any!(&mut driven.as_mut().sender, |sender| {
-                        interop::post_send(sender.settled(), wr.cast::<c_void>(), bad_wr.cast())
-                    }),
-                    (None, qp) if is_stranger_on((*qp).send_cq) => EINVAL,
-                    (None, qp) => (*(*qp).context)
-                        .ops
-                        .post_send
-                        .map_or(EOPNOTSUPP, |post| post(qp, wr, bad_wr)),
-                }
-            })
-        }
+        // SAFETY: the terms are those of verbs.
+        guard_or(EIO, || unsafe {
+            on_any!(&mut qp.sender, |sender| interop::post_send(
+                sender.settled(),
+                wr,
+                bad_wr
+            ))
+        })
     }
 
-    // SAFETY: as in `general`.
+    // SAFETY: the terms are those of verbs, and a handle leaves the table before it is freed.
     unsafe {
-        if let (Some(object), Some(first), false) = (qp, wr, bad_wr.is_null())
-            && let Some(driven) = QPS.find(object)
-            && let AnySender::Reliable(sender) = &driven.as_ref().sender
-            && sender.is_idle()
-        {
-            return guard_or(EIO, || {
-                interop::post_send(sender.qp(), first.as_ptr().cast::<c_void>(), bad_wr.cast())
-            });
+        let (Some(object), Some(first), false) = (qp, wr, bad_wr.is_null()) else {
+            return with_null(qp, wr, bad_wr, m5d_ibv_post_send, &"qp");
+        };
+        let Some(mut driven) = QPS.find(object) else {
+            let qp = object.as_ptr();
+            return pass_on(
+                qp,
+                first.as_ptr(),
+                bad_wr,
+                (*(*qp).context).ops.post_send,
+                (*qp).send_cq,
+            );
+        };
+        let (wr, bad_wr) = (first.as_ptr().cast::<c_void>(), bad_wr.cast());
+        match &driven.as_ref().sender {
+            AnySender::Reliable(sender) if sender.is_idle() => {
+                guard_or(EIO, || interop::post_send(sender.qp(), wr, bad_wr))
+            }
+            _ => general(driven.as_mut(), wr, bad_wr),
         }
-        general(qp, wr, bad_wr)
     }
 }
 
@@ -116,39 +171,38 @@ pub unsafe extern "C" fn m5d_ibv_post_recv(
 ) -> c_int {
     #[inline(never)]
     unsafe extern "C" fn general(
-        qp: Option<NonNull<ibv_qp>>,
-        wr: Option<NonNull<ibv_recv_wr>>,
-        bad_wr: *mut *mut ibv_recv_wr,
+        any: &AnySender,
+        wr: *mut c_void,
+        bad_wr: *mut *mut c_void,
     ) -> c_int {
-        // SAFETY: the terms are those of verbs, and a handle leaves the table before it is freed.
-        unsafe {
-            refusing(wr, bad_wr, |wr, bad_wr| {
-                let qp = need_or!(qp, EINVAL);
-                match (QPS.find(qp), qp.as_ptr()) {
-                    (Some(driven), _) => on_any!(&driven.as_ref().sender, |sender| {
-                        interop::post_recv(sender.qp(), wr.cast::<c_void>(), bad_wr.cast())
-                    }),
-                    (None, qp) if is_stranger_on((*qp).recv_cq) => EINVAL,
-                    (None, qp) => (*(*qp).context)
-                        .ops
-                        .post_recv
-                        .map_or(EOPNOTSUPP, |post| post(qp, wr, bad_wr)),
-                }
-            })
-        }
+        // SAFETY: the terms are those of verbs.
+        guard_or(EIO, || unsafe {
+            on_any!(any, |sender| interop::post_recv(sender.qp(), wr, bad_wr))
+        })
     }
 
-    // SAFETY: as in `general`.
+    // SAFETY: the terms are those of verbs, and a handle leaves the table before it is freed.
     unsafe {
-        if let (Some(object), Some(first), false) = (qp, wr, bad_wr.is_null())
-            && let Some(driven) = QPS.find(object)
-            && let AnySender::Reliable(sender) = &driven.as_ref().sender
-        {
-            return guard_or(EIO, || {
-                interop::post_recv(sender.qp(), first.as_ptr().cast::<c_void>(), bad_wr.cast())
-            });
+        let (Some(object), Some(first), false) = (qp, wr, bad_wr.is_null()) else {
+            return with_null(qp, wr, bad_wr, m5d_ibv_post_recv, &"qp");
+        };
+        let Some(driven) = QPS.find(object) else {
+            let qp = object.as_ptr();
+            return pass_on(
+                qp,
+                first.as_ptr(),
+                bad_wr,
+                (*(*qp).context).ops.post_recv,
+                (*qp).recv_cq,
+            );
+        };
+        let (wr, bad_wr) = (first.as_ptr().cast::<c_void>(), bad_wr.cast());
+        match &driven.as_ref().sender {
+            AnySender::Reliable(sender) => {
+                guard_or(EIO, || interop::post_recv(sender.qp(), wr, bad_wr))
+            }
+            other => general(other, wr, bad_wr),
         }
-        general(qp, wr, bad_wr)
     }
 }
 
@@ -161,19 +215,25 @@ pub unsafe extern "C" fn m5d_ibv_post_srq_recv(
 ) -> c_int {
     // SAFETY: the terms are those of verbs, and a handle leaves the table before it is freed.
     unsafe {
-        refusing(wr, bad_wr, |wr, bad_wr| {
-            let srq = need_or!(srq, EINVAL);
-            match (SRQS.find(srq), srq.as_ptr()) {
-                (Some(driven), _) => interop::post_srq_recv(
-                    &driven.as_ref().queue,
-                    wr.cast::<c_void>(),
-                    bad_wr.cast(),
-                ),
-                (None, srq) => (*(*srq).context)
-                    .ops
-                    .post_srq_recv
-                    .map_or(EOPNOTSUPP, |post| post(srq, wr, bad_wr)),
-            }
+        let (Some(object), Some(first), false) = (srq, wr, bad_wr.is_null()) else {
+            return with_null(srq, wr, bad_wr, m5d_ibv_post_srq_recv, &"srq");
+        };
+        let Some(driven) = SRQS.find(object) else {
+            let srq = object.as_ptr();
+            return pass_on(
+                srq,
+                first.as_ptr(),
+                bad_wr,
+                (*(*srq).context).ops.post_srq_recv,
+                ptr::null_mut(),
+            );
+        };
+        guard_or(EIO, || {
+            interop::post_srq_recv(
+                &driven.as_ref().queue,
+                first.as_ptr().cast::<c_void>(),
+                bad_wr.cast(),
+            )
         })
     }
 }
@@ -213,9 +273,11 @@ pub unsafe extern "C" fn m5d_ibv_poll_cq(
 
     // SAFETY: as in `general`.
     unsafe {
-        if let (Some(object), 0.., Some(_)) = (cq, num_entries, wc)
+        if let Some(object) = cq
             && let Some(driven) = CQS.find(object)
             && !driven.as_ref().queue.may_have_completions()
+            && num_entries >= 0
+            && wc.is_some()
         {
             return 0;
         }

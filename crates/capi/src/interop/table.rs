@@ -51,6 +51,9 @@ impl<Handle> Slot<Handle> {
     }
 }
 
+#[cold]
+fn rarely() {}
+
 #[repr(C)]
 pub(crate) struct Table<Object, Handle> {
     buckets: [Slot<Handle>; 1 << BUCKET_BITS],
@@ -76,10 +79,11 @@ impl<Object, Handle> Table<Object, Handle> {
 
     #[inline(always)]
     pub(crate) fn find(&self, object: NonNull<Object>) -> Option<NonNull<Handle>> {
-        let slot = self
-            .bucket(object.as_ptr())
-            .seek(object.as_ptr().cast())
-            .ok()?;
+        let (mut slot, wanted) = (self.bucket(object.as_ptr()), object.as_ptr().cast());
+        if slot.object.load(Acquire) != wanted {
+            rarely();
+            slot = slot.seek(wanted).ok()?;
+        }
         // SAFETY: the handle was stored before the object, and is never cleared.
         Some(unsafe { NonNull::new_unchecked(slot.handle.load(Relaxed)) })
     }

@@ -211,9 +211,14 @@ pub unsafe extern "C" fn m5d_qp_reset(
         let qp = unsafe { qp.as_mut() };
         let unpolled = on_any!(&mut need!(qp).sender, |sender| sender.abandoned().reset())?;
         if let Some(each) = each {
-            for completion in unpolled.into_iter().map(m5d_completion::of) {
+            for outcome in unpolled {
                 // SAFETY: the caller's function, with the caller's context.
-                unsafe { each(&completion, context) };
+                unsafe {
+                    each(
+                        m5d_completion::write(&mut MaybeUninit::uninit(), outcome),
+                        context,
+                    )
+                };
             }
         }
         Ok(())

@@ -1,14 +1,14 @@
 //! The posting functions.
 
 use std::ffi::{c_int, c_void};
-use std::hint::unreachable_unchecked;
+use std::hint::assert_unchecked;
 use std::slice;
 
 use mlx5_direct::{FramePayload, Request, Sge, op};
 
 use super::ways::*;
 use super::{AnySender, on_any, wrong_transport};
-use crate::boundary::{Failure, Result, array, call, guard, refused};
+use crate::boundary::{Failure, Result, array, call, guard};
 use crate::destination::m5d_destination;
 use crate::qp::m5d_qp;
 use crate::receive::show_receives;
@@ -48,7 +48,7 @@ pub unsafe extern "C" fn m5d_send_inline(
     flags: u64,
 ) -> c_int {
     post!(qp: Reliable | Unreliable, (data: *const c_void, length: usize), id, flags in OF_MESSAGES,
-        inline(data, length) as bytes,
+        inline(data, length) as bytes in messages,
         => with_immediate(Request::send(bytes), flags))
 }
 
@@ -93,7 +93,7 @@ pub unsafe extern "C" fn m5d_write_inline(
     flags: u64,
 ) -> c_int {
     post!(qp: Reliable | Unreliable, (data: *const c_void, length: usize, remote: m5d_remote), id, flags in OF_MESSAGES,
-        inline(data, length) as bytes,
+        inline(data, length) as bytes in messages,
         => with_immediate(Request::write(bytes, remote.into()), flags))
 }
 
@@ -199,7 +199,7 @@ pub unsafe extern "C" fn m5d_send_inline_to(
     flags: u64,
 ) -> c_int {
     post!(qp: Datagram, (destination: Option<&m5d_destination>, data: *const c_void, length: usize), id, flags in OF_MESSAGES,
-        need destination, inline(data, length) as bytes,
+        need destination, inline(data, length) as bytes in datagrams,
         => with_immediate(Request::send(bytes).to(&destination.destination), flags))
 }
 
@@ -228,7 +228,7 @@ pub unsafe extern "C" fn m5d_send_frame_inline(
     flags: u64,
 ) -> c_int {
     post!(qp: Ethernet, (data: *const c_void, length: usize), id, flags in OF_FRAMES,
-        inline(data, length) as bytes,
+        inline(data, length) as bytes in frames,
         => frame(bytes, flags))
 }
 

@@ -103,6 +103,31 @@ impl<T: Sends> Sender<T> {
         }
     }
 
+    /// As [`post`](Self::post), if the request continues what is open and takes the engine's hot path.
+    /// False means that nothing was done. An inline payload `is_long` unless its segments fold.
+    ///
+    /// # Safety
+    /// As for [`QueuePair::post_raw`].
+    #[inline(always)]
+    pub(crate) unsafe fn try_post<O: Op, P: Payload + Copy, D: Addressee>(
+        &mut self,
+        request: Request<O, P, D>,
+        is_long: bool,
+        more: bool,
+    ) -> bool
+    where
+        T: Carries<O> + Reaches<D>,
+    {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            match (&mut self.open, more) {
+                (Open::Nothing, false) => self.qp.try_post_raw(request, is_long),
+                (Open::Batch(batch), true) => batch.try_post_raw(request, is_long),
+                _ => false,
+            }
+        }
+    }
+
     /// Posts `request` after whatever is open. Unless `more` follow, it rings for them all.
     ///
     /// # Safety

@@ -1,13 +1,14 @@
 //! From a call's flags and its queue pair's state to the shortest code that serves them.
 //!
 //! A Rust caller's request is inlined, so its constants fold away. A C caller's arrive in registers.
-//! So each posting function is compiled once for each usual case, and only chooses among them. All
-//! have its signature and cannot unwind, which makes that choice a jump.
+//! So each posting function has short ways, compiled for one set of flags and one range of lengths, and
+//! only chooses among them. They make no call, and so need no stack frame; what they cannot do they
+//! leave to the general way. All have one signature and cannot unwind, so going on is a jump.
 
 use std::ffi::c_int;
 
+use mlx5_direct::Request;
 use mlx5_direct::op::Message;
-use mlx5_direct::{PostError, Request};
 
 use crate::boundary::{Failure, Result, check_flags, remember};
 use crate::qp::m5d_qp;
@@ -34,8 +35,8 @@ pub(crate) const MORE: u64 = m5d_post_flag::M5D_MORE as u64;
 pub(super) const CHECKSUMS: u64 = m5d_post_flag::M5D_CHECKSUMS as u64;
 pub(super) const HAS_IMMEDIATE: u64 = m5d_post_flag::M5D_HAS_IMMEDIATE as u64;
 const SOLICITED: u64 = m5d_post_flag::M5D_SOLICITED as u64;
-const SIGNALED: u64 = m5d_post_flag::M5D_SIGNALED as u64;
-const FENCE: u64 = m5d_post_flag::M5D_FENCE as u64;
+pub(super) const SIGNALED: u64 = m5d_post_flag::M5D_SIGNALED as u64;
+pub(super) const FENCE: u64 = m5d_post_flag::M5D_FENCE as u64;
 pub(super) const IMMEDIATE_VALUE: u64 = u64::MAX << 32;
 
 /// The flags that each kind of request takes, beside `MORE`.
@@ -43,22 +44,40 @@ pub(super) const OF_MESSAGES: u64 = SIGNALED | FENCE | SOLICITED | HAS_IMMEDIATE
 pub(super) const OF_READS: u64 = SIGNALED | FENCE;
 pub(super) const OF_FRAMES: u64 = SIGNALED | CHECKSUMS;
 
-/// Nothing is open, and the request rings its own doorbell.
-pub(super) const ALONE: u8 = 0;
-/// The same, with immediate data.
-pub(super) const ALONE_WITH_IMMEDIATE: u8 = 1;
-/// A batch is open, and stays so.
-pub(super) const BATCHED: u8 = 2;
+/// In place of a short way's flags: any but `MORE`, which are looked at when it runs.
+pub(super) const ANY_FLAGS: u64 = u64::MAX;
 
-/// Refuses the `flags` that are not `known`.
+/// Longer inline data has one way for all lengths.
+const LONGEST_APART: usize = 64;
+
+/// For each length, the last of `ways` whose range has it, or else `any`.
+pub(super) const fn by_length<Way: Copy>(
+    any: Way,
+    ways: &[(usize, usize, Way)],
+) -> [Way; LONGEST_APART + 1] {
+    let (mut table, mut index) = ([any; LONGEST_APART + 1], 0);
+    while index < ways.len() {
+        let (mut length, most, way) = ways[index];
+        while length <= most {
+            table[length] = way;
+            length += 1;
+        }
+        index += 1;
+    }
+    table
+}
+
+#[inline(always)]
+pub(super) fn unknown_post_flags(flags: u64, known: u64) -> u64 {
+    match flags & known & HAS_IMMEDIATE {
+        0 => flags & !known,
+        _ => flags & !(known | IMMEDIATE_VALUE),
+    }
+}
+
 #[inline(always)]
 pub(super) fn check_post_flags(flags: u64, known: u64) -> Result<()> {
-    let value = if flags & known & HAS_IMMEDIATE != 0 {
-        IMMEDIATE_VALUE
-    } else {
-        0
-    };
-    check_flags(flags, known | value, "flags")
+    check_flags(unknown_post_flags(flags, known), 0, "flags")
 }
 
 /// The bits that the control segment has in the same places, so that this folds to a mask.
@@ -99,12 +118,6 @@ pub(super) fn ring_and_remember(qp: &mut m5d_qp, failure: Failure) -> c_int {
     remember(failure)
 }
 
-#[cold]
-#[inline(never)]
-pub(super) fn ring_and_refuse(qp: &mut m5d_qp, error: PostError) -> c_int {
-    ring_and_remember(qp, error.into())
-}
-
 /// Posts `$request` in the general way, on a queue pair of any of the transports.
 macro_rules! post_generally {
     ($qp:ident: $($transport:ident)|+, $id:ident, $flags:ident in $known:expr, $(let $local:ident = $value:expr;)* => $request:expr) => {
@@ -127,17 +140,33 @@ macro_rules! post_generally {
     };
 }
 
+/// The table of `$short`'s ways for inline data. What fills one segment has ways of its own, and so have
+/// the usual sizes of a C struct. The way from 0 to 0 takes any length.
+macro_rules! lengths {
+    (messages: $($rest:tt)*) => {
+        lengths!([1 3, 4 4, 5 7, 8 8, 9 11, 12 12, 16 16, 24 24, 32 32, 48 48, 64 64] $($rest)*)
+    };
+    (datagrams: $($rest:tt)*) => {
+        lengths!([1 11, 12 12] $($rest)*)
+    };
+    (frames: $($rest:tt)*) => {
+        lengths!([64 64] $($rest)*)
+    };
+    ([$($least:literal $most:literal),+] $short:ident<$flags:ident> as $way:ty) => {
+        const { by_length($short::<$flags, 0, 0> as $way, &[$(($least, $most, $short::<$flags, $least, $most>)),+]) }
+    };
+}
+
 /// The body of a posting function whose parameters are `qp`, those that are listed, `id` and `flags`.
 ///
-/// The first transport is the usual one, and has the short ways. `inline(data, length) as bytes` makes
-/// a slice of two of the parameters; the short ways are then also compiled for each length up to 64 that
-/// is a multiple of 4, as those of C structs are.
+/// The first transport is the usual one, and has the short ways. `need` unwraps a handle, and `inline`
+/// makes a slice of two parameters and names their table of `lengths`.
 macro_rules! post {
     (
         $qp:ident: $usual:ident $(| $other:ident)*, ($($name:ident: $type:ty),*), $id:ident, $flags:ident in $known:expr,
-        $(need $handle:ident,)? $(inline($data:ident, $length:ident) as $bytes:ident,)? => $request:expr
+        $(need $handle:ident,)? $(inline($data:ident, $length:ident) as $bytes:ident in $table:ident,)? => $request:expr
     ) => {{
-        const QUICK: u64 = $known & !HAS_IMMEDIATE;
+        type Way = unsafe extern "C" fn(&mut m5d_qp, $($type,)* u64, u64) -> c_int;
 
         #[inline(never)]
         unsafe extern "C" fn general($qp: &mut m5d_qp, $($name: $type,)* $id: u64, $flags: u64) -> c_int {
@@ -150,75 +179,57 @@ macro_rules! post {
             )
         }
 
-        /// `LENGTH` is that of the inline data, or zero for any.
+        /// # Safety
+        /// But for checksums, the flags are `FLAGS`. Unless `MOST` is 0, inline data has from `LEAST` to `MOST` bytes.
         #[inline(never)]
-        unsafe extern "C" fn short<const WAY: u8, const LENGTH: usize>(
+        unsafe extern "C" fn short<const FLAGS: u64, const LEAST: usize, const MOST: usize>(
             $qp: &mut m5d_qp, $($name: $type,)* $id: u64, $flags: u64,
         ) -> c_int {
-            // SAFETY: the choice below has checked the transport, what is open and the pointers. The
-            // header's contract covers the memory.
-            guard(#[inline(always)] || unsafe {
-                let AnySender::$usual(sender) = &mut $qp.sender else { unreachable_unchecked() };
-                let $flags = match WAY {
-                    ALONE_WITH_IMMEDIATE => $flags & (QUICK | IMMEDIATE_VALUE) | HAS_IMMEDIATE,
-                    _ => $flags & QUICK,
-                };
-                $(let $handle = $handle.unwrap_unchecked();)?
-                $(let $bytes: &[u8] = slice::from_raw_parts($data.cast(), if LENGTH == 0 { $length } else { LENGTH });)?
-                let request = marked($request, $id, $flags);
-                match WAY {
-                    BATCHED => match sender.batch().unwrap_unchecked().post_raw(request) {
-                        Ok(()) => 0,
-                        Err(error) => ring_and_refuse($qp, error),
-                    },
-                    _ => sender.apart_from_sends().post_raw(request).map_or_else(|error| refused(error), |()| 0),
+            // SAFETY: the header's contract, and this function's.
+            unsafe {
+                if let AnySender::$usual(sender) = &mut $qp.sender
+                    $(&& let Some($handle) = $handle)?
+                    $(&& !$data.is_null() && (MOST != 0 || $length <= u16::MAX.into()))?
+                {
+                    let $flags = if FLAGS == ANY_FLAGS { $flags & ($known | IMMEDIATE_VALUE) } else { FLAGS | $flags & $known & CHECKSUMS };
+                    let _is_long = false;
+                    $(
+                        let _is_long = MOST == 0;
+                        assert_unchecked(_is_long || LEAST <= $length && $length <= MOST);
+                        let $bytes: &[u8] = slice::from_raw_parts($data.cast(), if LEAST == MOST && !_is_long { MOST } else { $length });
+                    )?
+                    if sender.try_post(marked($request, $id, $flags), _is_long, $flags & MORE != 0) {
+                        return 0;
+                    }
                 }
-            })
+                general($qp, $($name,)* $id, $flags)
+            }
         }
 
         #[inline(always)]
-        unsafe fn by_length<const WAY: u8>($qp: &mut m5d_qp, $($name: $type,)* $id: u64, $flags: u64) -> c_int {
-            #[allow(unused_mut)]
-            let mut way = short::<WAY, 0> as unsafe extern "C" fn(&mut m5d_qp, $($type,)* u64, u64) -> c_int;
-            $(
-                let fixed: &[_; 16] = &const { [
-                    short::<WAY, 4>, short::<WAY, 8>, short::<WAY, 12>, short::<WAY, 16>,
-                    short::<WAY, 20>, short::<WAY, 24>, short::<WAY, 28>, short::<WAY, 32>,
-                    short::<WAY, 36>, short::<WAY, 40>, short::<WAY, 44>, short::<WAY, 48>,
-                    short::<WAY, 52>, short::<WAY, 56>, short::<WAY, 60>, short::<WAY, 64>,
-                ] };
-                // The rotation sends any other length far past the end.
-                match fixed.get($length.wrapping_sub(4).rotate_right(2)) {
-                    Some(&exact) => way = exact,
-                    None if $length > u16::MAX.into() => way = general,
-                    None => {}
-                }
-            )?
-            // SAFETY: passed on from the caller.
-            unsafe { way($qp, $($name,)* $id, $flags) }
+        unsafe fn with_flags<const FLAGS: u64>($qp: &mut m5d_qp, $($name: $type,)* $id: u64, $flags: u64) -> c_int {
+            let _way: Way = short::<FLAGS, 0, 0>;
+            $(let _way: Way = (&lengths!($table: short<FLAGS> as Way)).get($length).map_or(_way, |&way| way);)?
+            // SAFETY: passed on from the caller; the table has each length's way.
+            unsafe { _way($qp, $($name,)* $id, $flags) }
         }
 
         let $qp = need_quickly!($qp);
-        // SAFETY: each way is taken only where its comment holds.
+        // SAFETY: each way has the flags that it is for.
         unsafe {
-            if let AnySender::$usual(sender) = &mut $qp.sender
-                $(&& $handle.is_some())?
-                $(&& !$data.is_null())?
-            {
-                if sender.is_idle() {
-                    if $flags & !QUICK == 0 {
-                        return by_length::<ALONE>($qp, $($name,)* $id, $flags);
-                    } else if $known & HAS_IMMEDIATE != 0
-                        && $flags & !(QUICK | IMMEDIATE_VALUE) == HAS_IMMEDIATE
-                        $(&& $length <= u16::MAX.into())?
-                    {
-                        return short::<ALONE_WITH_IMMEDIATE, 0>($qp, $($name,)* $id, $flags);
-                    }
-                } else if sender.batch().is_some() && $flags & !QUICK == MORE {
-                    return by_length::<BATCHED>($qp, $($name,)* $id, $flags);
+            if $flags & !(MORE | SIGNALED | $known & CHECKSUMS) == 0 {
+                // Bit by bit, so that this stays two branches and does not become another table.
+                match ($flags & MORE != 0, $flags & SIGNALED != 0) {
+                    (false, false) => with_flags::<0>($qp, $($name,)* $id, $flags),
+                    (false, true) => with_flags::<SIGNALED>($qp, $($name,)* $id, $flags),
+                    (true, false) => with_flags::<MORE>($qp, $($name,)* $id, $flags),
+                    (true, true) => with_flags::<{ MORE | SIGNALED }>($qp, $($name,)* $id, $flags),
                 }
+            } else if $known & FENCE != 0 && unknown_post_flags($flags, $known) == 0 {
+                with_flags::<ANY_FLAGS>($qp, $($name,)* $id, $flags)
+            } else {
+                general($qp, $($name,)* $id, $flags)
             }
-            general($qp, $($name,)* $id, $flags)
         }
     }};
 }

@@ -25,7 +25,7 @@ static void destroy_pair(struct pair pair)
 	CHECK(!ibv_destroy_qp(pair.a) && !ibv_destroy_qp(pair.b));
 }
 
-/* As in a server: its completion queues outlive every connection. */
+/* As in a server: its completion queues outlive every connection, and are polled in between. */
 static void *queue_pairs_come_and_go(void *offset)
 {
 	struct ibv_cq *near = new_cq(NULL), *far = new_cq(NULL);
@@ -36,6 +36,7 @@ static void *queue_pairs_come_and_go(void *offset)
 		for (size_t length = 1; length < 30; length++)
 			exchange(second.a, second.b, (uintptr_t)offset, length);
 		destroy_pair(second);
+		CHECK(m5d_ibv_poll_cq(far, 1, &(struct ibv_wc){0}) == 0);
 	}
 	CHECK(!ibv_destroy_cq(near) && !ibv_destroy_cq(far));
 	return NULL;

@@ -10,28 +10,32 @@ static void received(unsigned id, size_t length, unsigned seed)
 	memset(b.memory, 0, length);
 }
 
-/* Each length up to 64 that is a multiple of 4 has code of its own, alone and in a batch. */
+/* Many lengths have code of their own, for each of these flags. */
 static void inline_data_of_every_length(void)
 {
-	uint8_t data[100];
-	for (unsigned length = 0; length <= sizeof data; length++) {
+	const uint64_t flags_of_copy[] = {0, M5D_SIGNALED, M5D_FENCE, M5D_MORE, M5D_MORE, M5D_MORE | M5D_SIGNALED, M5D_SIGNALED};
+	enum { COPIES = sizeof flags_of_copy / sizeof *flags_of_copy, SLOT = 320 };
+	uint8_t data[300];
+	for (unsigned length = 0; length <= sizeof data; length += length < 100 ? 1 : 9) {
 		fill(data, length, length);
-		for (int copy = 0; copy < 4; copy++)
-			OK(m5d_receive(b.qp, piece(&b, 128 * copy, 128), copy, 0));
-		for (int copy = 0; copy < 4; copy++) {
-			uint64_t more = copy == 1 || copy == 2 ? M5D_MORE : 0;
-			OK(m5d_write_inline(a.qp, data, length, place(&b, 512 + 128 * copy), 0, more));
-			OK(m5d_send_inline(a.qp, data, length, length, copy == 3 ? M5D_SIGNALED : more));
+		for (int copy = 0; copy < COPIES; copy++)
+			OK(m5d_receive(b.qp, piece(&b, SLOT * copy, SLOT), copy, 0));
+		for (int copy = 0; copy < COPIES; copy++) {
+			OK(m5d_write_inline(a.qp, data, length, place(&b, SLOT * (COPIES + copy)), copy, flags_of_copy[copy]));
+			OK(m5d_send_inline(a.qp, data, length, copy, flags_of_copy[copy]));
 		}
 		memset(data, 0, sizeof data);
-		for (int copy = 0; copy < 4; copy++) {
+		for (int copy = 0; copy < COPIES; copy++) {
 			EXPECT(b.cq, M5D_OP_RECEIVE, copy);
 			CHECK(latest.length == length && latest.flags == 0);
+			if (flags_of_copy[copy] & M5D_SIGNALED) {
+				EXPECT(a.cq, M5D_OP_WRITE, copy);
+				EXPECT(a.cq, M5D_OP_SEND, copy);
+			}
 		}
-		for (int copy = 0; copy < 8; copy++)
-			CHECK(is_filled(b.memory + 128 * copy, length, length) && !b.memory[128 * copy + length]);
-		memset(b.memory, 0, 1024);
-		EXPECT(a.cq, M5D_OP_SEND, length);
+		for (int copy = 0; copy < 2 * COPIES; copy++)
+			CHECK(is_filled(b.memory + SLOT * copy, length, length) && !b.memory[SLOT * copy + length]);
+		memset(b.memory, 0, MEMORY);
 	}
 }
 
@@ -139,7 +143,7 @@ int main(int argc, char **argv)
 	CHECK(argc == 2);
 	open_worker(argv);
 	for (uint32_t transport = M5D_RELIABLE; transport <= M5D_UNRELIABLE; transport++) {
-		open_pair(&a, &b, SIZED(m5d_qp_options, .transport = transport, .max_inline = 100,
+		open_pair(&a, &b, SIZED(m5d_qp_options, .transport = transport, .max_inline = 300,
 					.max_gather = 2, .max_scatter = 2));
 		inline_data_of_every_length();
 		sends_and_writes();

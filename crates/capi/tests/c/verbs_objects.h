@@ -54,14 +54,17 @@ static inline void connect_through_verbs(struct ibv_qp *qp, const struct ibv_qp 
 		change.ah_attr.is_global = change.ah_attr.grh.hop_limit = 1;
 		CHECK(!ibv_query_gid(context, 1, 0, &change.ah_attr.grh.dgid));
 	}
-	int is_reliable = qp->qp_type == IBV_QPT_RC;
+	int serves = qp->qp_type == IBV_QPT_RC || qp->qp_type == IBV_QPT_XRC_RECV;
+	int retries = qp->qp_type == IBV_QPT_RC || qp->qp_type == IBV_QPT_XRC_SEND;
 	CHECK(!ibv_modify_qp(qp, &change, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
 	change.qp_state = IBV_QPS_RTR;
 	CHECK(!ibv_modify_qp(qp, &change, IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
-			     is_reliable * (IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER)));
+			     serves * (IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER)));
+	if (qp->qp_type == IBV_QPT_XRC_RECV)
+		return;
 	change.qp_state = IBV_QPS_RTS;
 	CHECK(!ibv_modify_qp(qp, &change, IBV_QP_STATE | IBV_QP_SQ_PSN |
-			     is_reliable * (IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC)));
+			     retries * (IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC)));
 }
 
 static inline struct ibv_sge bytes_at(size_t offset, size_t length)

@@ -26,7 +26,7 @@ fn measured_lines() -> String {
         for field in &item.fields {
             let (field, c_type) = (&field.name, &field.c_type);
             // A later version may give these a name and a meaning.
-            if field != "reserved" {
+            if !field.starts_with("reserved") {
                 body += &format!(
                     "printf(\"field {name}.{field}: {c_type} at %zu\\n\", offsetof({name}, {field}));\n"
                 );

@@ -34,5 +34,6 @@ programs! {
     growing: &[("roce", "direct")];
     release_order: ETHERNET;
     lookalikes: &[("ib", "unadopted"), ("ib", "direct"), ("ib", "verbs")];
+    lookalike_transports: &[("roce", "unadopted"), ("roce", "direct"), ("roce", "verbs")];
     adopting: &[("roce", "direct")];
 }

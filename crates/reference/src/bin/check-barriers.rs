@@ -245,7 +245,7 @@ fn x86_effect(name: &str, operands: &str) -> Effect {
     match name {
         "sfence" => Effect::Flush,
         _ if !stores || destination.contains("(%rsp") => Effect::None,
-        "movaps" | "movups" | "movdqa" | "movdqu" => Effect::Store(16),
+        "movaps" | "movups" | "movapd" | "movupd" | "movdqa" | "movdqu" => Effect::Store(16),
         "movl" => Effect::Store(4),
         "mov" if source.starts_with("%e") || source.ends_with('d') => Effect::Store(4),
         "movq" | "movlps" => Effect::Store(8),

@@ -3,15 +3,18 @@
 //! Nothing is signalled that the program did not ask for, and no post is refused for want of room on
 //! the completion queue. Credits are still counted, so these calls and the native ones can be mixed.
 
+mod one_piece;
 mod poll;
 mod receive;
 mod request;
 mod send;
+mod ways;
 
 use std::cell::Cell;
 use std::ffi::c_int;
 use std::slice;
 
+use self::ways::Ways;
 use super::SendSpec;
 use super::ledger::SendLedger;
 use crate::sys;
@@ -41,9 +44,11 @@ impl From<PostError> for Errno {
 /// What a send queue keeps for the look-alike of `ibv_post_send`.
 #[repr(C)]
 pub struct VerbsRules {
-    /// Opcodes below this may take the short way. It is zero unless the queue is a connected, direct
-    /// one whose latest request came through here and left nothing special for the next.
-    short_opcodes: Cell<u32>,
+    /// They are shut unless the queue is a direct one whose latest request came through here, and left
+    /// nothing special for the next.
+    ways: Cell<&'static Ways>,
+    /// The flags of verbs that every request has.
+    forced_flags: u32,
     /// How many blocks its requests have taken beyond one each. It wraps.
     pub(super) extra_blocks: Cell<u32>,
     /// The program's `max_send_wr`.
@@ -71,7 +76,8 @@ impl VerbsRules {
             flags
         };
         Self {
-            short_opcodes: Cell::new(0),
+            ways: Cell::new(Ways::shut()),
+            forced_flags: sys::IBV_SEND_SIGNALED * u32::from(spec.signals_all),
             extra_blocks: Cell::new(0),
             depth: spec.depth as u64,
             flags: std::array::from_fn(translate),
@@ -93,7 +99,11 @@ impl VerbsRules {
     /// Sends the next request the long way.
     #[inline(always)]
     pub fn shut(&self) {
-        self.short_opcodes.set(0);
+        self.ways.set(Ways::shut());
+    }
+
+    fn is_shut(&self) -> bool {
+        std::ptr::eq(self.ways.get(), Ways::shut())
     }
 
     pub fn restart(&self) {

@@ -26,40 +26,20 @@ impl CqCore {
     /// As for [`poll_like_verbs`](Self::poll_like_verbs).
     #[inline(never)]
     unsafe fn drain(&self, most: usize, to: *mut sys::ibv_wc) -> usize {
-        let mut taken: usize = 0;
-        while taken < most
-            && let Some(next) = self.source.peek()
-        {
-            // SAFETY: the place is among the first `most`, and each report has just been taken.
-            unsafe {
-                let to = to.add(taken);
-                let plain = self.take_plain(
-                    &next,
-                    #[inline(always)]
-                    |report| self.describe(report, to),
-                );
-                if plain.is_none() {
-                    if let Some(report) = self.take_scattered() {
-                        self.describe(&report, to);
-                    } else if !self.describe_general(to) {
-                        break;
-                    }
-                }
-            }
-            taken += 1;
+        // SAFETY: each place is among the first `most`, and each report has just been taken.
+        unsafe {
+            let end = self.fold_runs(
+                most,
+                to,
+                #[inline(always)]
+                |to, report| {
+                    self.describe(report, to);
+                    to.add(1)
+                },
+            );
+            self.publish_for_overdraft();
+            end.offset_from_unsigned(to)
         }
-        self.publish_for_overdraft();
-        taken
-    }
-
-    /// # Safety
-    /// `to` is valid for a write.
-    #[inline(never)]
-    unsafe fn describe_general(&self, to: *mut sys::ibv_wc) -> bool {
-        // SAFETY: the report has just been taken, and the caller vouches for the place.
-        self.take_general()
-            .map(|report| unsafe { self.describe(&report, to) })
-            .is_some()
     }
 
     /// Writes the fields that verbs defines for the completion. A buffer of the safe tier goes back to
@@ -81,12 +61,9 @@ impl CqCore {
             } else if report.is_receive {
                 self.describe_arrival(report, to);
             } else {
-                let is_atomic = matches!(
-                    report.operation,
-                    Operation::FetchAdd | Operation::CompareSwap
-                );
-                (*to).opcode = send_opcode(report.operation);
-                (*to).byte_len = if is_atomic { 8 } else { details.byte_count };
+                let (opcode, word) = SEND_OUTCOMES[report.operation as usize % SEND_OUTCOMES.len()];
+                (*to).opcode = opcode;
+                (*to).byte_len = if word == 0 { details.byte_count } else { word };
             }
             drop(Held::from_raw(report.held));
         }
@@ -133,15 +110,14 @@ impl CqCore {
     }
 }
 
-#[inline(always)]
-fn send_opcode(operation: Operation) -> sys::ibv_wc_opcode {
-    match operation {
-        Operation::Write => sys::IBV_WC_RDMA_WRITE,
-        Operation::Read => sys::IBV_WC_RDMA_READ,
-        Operation::FetchAdd => sys::IBV_WC_FETCH_ADD,
-        Operation::CompareSwap => sys::IBV_WC_COMP_SWAP,
-        Operation::Bind => sys::IBV_WC_BIND_MW,
-        Operation::Invalidate => sys::IBV_WC_LOCAL_INV,
-        _ => sys::IBV_WC_SEND,
-    }
-}
+/// For each operation: its opcode, and the length of an atomic's result.
+const SEND_OUTCOMES: [(sys::ibv_wc_opcode, u32); 16] = {
+    let mut all = [(sys::IBV_WC_SEND, 0); 16];
+    all[Operation::Write as usize].0 = sys::IBV_WC_RDMA_WRITE;
+    all[Operation::Read as usize].0 = sys::IBV_WC_RDMA_READ;
+    all[Operation::FetchAdd as usize] = (sys::IBV_WC_FETCH_ADD, 8);
+    all[Operation::CompareSwap as usize] = (sys::IBV_WC_COMP_SWAP, 8);
+    all[Operation::Bind as usize].0 = sys::IBV_WC_BIND_MW;
+    all[Operation::Invalidate as usize].0 = sys::IBV_WC_LOCAL_INV;
+    all
+};

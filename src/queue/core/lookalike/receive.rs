@@ -9,34 +9,51 @@ use crate::sys;
 use crate::work::cold_path;
 
 impl ReceiveQueue {
+    /// `is_shared` picks the hot path.
+    ///
     /// # Safety
     /// As for `ibv_post_recv`, and the verbs queue is live.
     #[inline(always)]
     pub unsafe fn post_like_verbs(
         &self,
+        is_shared: bool,
         mut next: *mut sys::ibv_recv_wr,
         refused: *mut *mut sys::ibv_recv_wr,
     ) -> c_int {
         let start = self.producer.get();
         // SAFETY: passed on from the caller.
         unsafe {
-            if let Backend::Ring(ring) = &self.backend
-                && ring.is_narrow()
-                && self.readiness.is_ready()
-            {
-                let (mut counter, full) = (start, self.consumer.get() + self.capacity() as u64);
-                while counter < full && is_one_piece(next) {
-                    let place = ring.write_narrow(counter, piece(&*(*next).sg_list));
-                    self.records.at_place(place).set(record(next));
-                    (counter, next) = (counter + 1, (*next).next);
+            macro_rules! narrow {
+                ($ring:ident, |$counter:ident, $piece:ident| $write:expr) => {{
+                    let (mut $counter, full) =
+                        (start, self.consumer.get() + self.capacity() as u64);
+                    while $counter < full && is_one_piece(next) {
+                        let $piece = piece(&*(*next).sg_list);
+                        $write.set(record(next));
+                        ($counter, next) = ($counter + 1, (*next).next);
+                    }
+                    self.producer.set($counter);
+                    if next.is_null() {
+                        $ring.publish($counter);
+                        self.cq.overdraw_on_ring(self.step_over(start));
+                        return 0;
+                    }
+                    cold_path();
+                }};
+            }
+            match &self.backend {
+                _ if !self.readiness.is_ready() => {}
+                Backend::Ring(ring) if !is_shared && ring.is_narrow() => {
+                    narrow!(ring, |counter, piece| self
+                        .records
+                        .at_place(ring.write_narrow(counter, piece)))
                 }
-                self.producer.set(counter);
-                if next.is_null() {
-                    self.pay_from(start);
-                    ring.publish(counter);
-                    return 0;
+                Backend::SharedRing(ring) if is_shared && ring.is_narrow() => {
+                    narrow!(ring, |counter, piece| self
+                        .records
+                        .at(ring.write_narrow(piece) as u64))
                 }
-                cold_path();
+                _ => {}
             }
             self.post_rest(start, next, refused)
         }
@@ -64,7 +81,7 @@ impl ReceiveQueue {
                 next = (*next).next;
             }
             if self.producer.get() != start {
-                self.pay_from(start);
+                self.cq.overdraw(self.step_over(start));
                 self.publish();
             }
         }
@@ -92,12 +109,12 @@ impl ReceiveQueue {
         }
     }
 
-    /// Pays outside the lease, which keeps its length.
+    /// Moves the lease past the receives from `start`, which are paid for outside it, and counts them.
     #[inline(always)]
-    fn pay_from(&self, start: u64) {
+    fn step_over(&self, start: u64) -> u64 {
         let count = self.producer.get() - start;
         self.lease_end.set(self.lease_end.get() + count);
-        self.cq.overdraw(count);
+        count
     }
 }
 

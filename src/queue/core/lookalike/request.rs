@@ -237,63 +237,25 @@ impl Request<'_> {
                 }
                 return;
             };
-            let immediate = match opcode {
-                Opcode::SendImmediate | Opcode::WriteImmediate => (*raw).__bindgen_anon_1.imm_data,
-                Opcode::SendInvalidate => (*raw).__bindgen_anon_1.invalidate_rkey.to_be(),
-                _ => 0,
-            };
             writer.control(Control {
                 opcode: wqe::opcode(opcode),
                 segments,
                 flags,
-                immediate,
+                immediate: immediate_of(raw, opcode),
             });
-            match (queue.rules.kind, queue.rules.vector_offset.get()) {
-                (QpKind::XrcSender, _) => {
+            match queue.rules.kind {
+                QpKind::XrcSender => {
                     writer.put(wqe::xrc(SrqNumber::new((*raw).qp_type.xrc.remote_srqn)))
                 }
-                (_, Some(offset)) => {
-                    let to = &(*raw).wr.ud;
-                    let (qp, key) = (QpNumber::new(to.remote_qpn), QKey::new(to.remote_qkey));
-                    let vector: &[u8; 48] = &*to.ah.byte_add(offset).cast();
-                    for segment in wqe::address_vector(vector, qp, Credential::Datagram(key)) {
+                QpKind::Datagram => {
+                    for segment in queue.vector_of(raw).into_iter().flatten() {
                         writer.put(segment);
                     }
                 }
                 _ => {}
             }
-            self.write_operands(opcode, shape, &mut writer);
+            write_operands(raw, opcode, shape, &mut writer);
             self.write_payload(shape, &mut writer);
-        }
-    }
-
-    /// # Safety
-    /// They are the request's own opcode and shape.
-    #[inline(always)]
-    unsafe fn write_operands(&self, opcode: Opcode, shape: Shape, writer: &mut WqeWriter<'_>) {
-        let remote = |address: u64, key: u32| -> wqe::Segment {
-            wqe::remote(RemoteAddress::new(
-                Address::new(address),
-                RemoteKey::new(key),
-            ))
-        };
-        // SAFETY: passed on from the caller.
-        unsafe {
-            let operands = &raw const (*self.raw).wr;
-            if shape == Shape::Remote {
-                writer.put(remote((*operands).rdma.remote_addr, (*operands).rdma.rkey));
-            } else if shape == Shape::Atomic {
-                writer.put(remote(
-                    (*operands).atomic.remote_addr,
-                    (*operands).atomic.rkey,
-                ));
-                writer.put(match opcode {
-                    Opcode::CompareSwap => {
-                        wqe::atomic((*operands).atomic.swap, (*operands).atomic.compare_add)
-                    }
-                    _ => wqe::atomic((*operands).atomic.compare_add, 0),
-                });
-            }
         }
     }
 
@@ -328,6 +290,83 @@ impl Request<'_> {
             // Whatever length the program gives, libmlx5 has an atomic's result be one word.
             let len = if shape == Shape::Atomic { 8 } else { piece.len };
             writer.put(wqe::data(Sge { len, ..piece }));
+        }
+    }
+}
+
+/// # Safety
+/// It is the request's own opcode.
+#[inline(always)]
+pub unsafe fn immediate_of(raw: *const sys::ibv_send_wr, opcode: Opcode) -> u32 {
+    // SAFETY: passed on from the caller.
+    unsafe {
+        match opcode {
+            Opcode::SendImmediate | Opcode::WriteImmediate => (*raw).__bindgen_anon_1.imm_data,
+            Opcode::SendInvalidate => (*raw).__bindgen_anon_1.invalidate_rkey.to_be(),
+            _ => 0,
+        }
+    }
+}
+
+/// # Safety
+/// They are the request's own opcode and shape.
+#[inline(always)]
+pub unsafe fn write_operands(
+    raw: *const sys::ibv_send_wr,
+    opcode: Opcode,
+    shape: Shape,
+    writer: &mut WqeWriter<'_>,
+) {
+    let remote = |address: u64, key: u32| -> wqe::Segment {
+        wqe::remote(RemoteAddress::new(
+            Address::new(address),
+            RemoteKey::new(key),
+        ))
+    };
+    // SAFETY: passed on from the caller.
+    unsafe {
+        let operands = &raw const (*raw).wr;
+        if shape == Shape::Remote {
+            writer.put(remote((*operands).rdma.remote_addr, (*operands).rdma.rkey));
+        } else if shape == Shape::Atomic {
+            writer.put(remote(
+                (*operands).atomic.remote_addr,
+                (*operands).atomic.rkey,
+            ));
+            writer.put(match opcode {
+                Opcode::CompareSwap => {
+                    wqe::atomic((*operands).atomic.swap, (*operands).atomic.compare_add)
+                }
+                _ => wqe::atomic((*operands).atomic.compare_add, 0),
+            });
+        }
+    }
+}
+
+impl SendQueue {
+    /// The address vector of a datagram, if it has a handle and [`find_vector`] has seen one.
+    ///
+    /// # Safety
+    /// `raw` is a datagram, whose handle is null or live.
+    #[inline(always)]
+    pub(super) unsafe fn vector_of(
+        &self,
+        raw: *const sys::ibv_send_wr,
+    ) -> Option<[wqe::Segment; 3]> {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            let to = &(*raw).wr.ud;
+            let offset = self
+                .rules
+                .vector_offset
+                .get()
+                .filter(|_| !to.ah.is_null())?;
+            let (qp, key) = (QpNumber::new(to.remote_qpn), QKey::new(to.remote_qkey));
+            Some(wqe::address_vector(
+                &*to.ah.byte_add(offset).cast(),
+                qp,
+                Credential::Datagram(key),
+            ))
         }
     }
 }

@@ -1,56 +1,20 @@
-//! The look-alike of `ibv_post_send`: lists, room, and the short way of a one-block request.
+//! The look-alike of `ibv_post_send`: lists, room, and the way that takes any request.
 
 use std::ffi::c_int;
-use std::hint::unreachable_unchecked;
 
+use super::Errno;
 use super::request::{Form, Request};
-use super::{Errno, bytes_of, piece};
+use super::ways::Ways;
 use crate::fallback::Sender;
 use crate::memory::RawHeld;
-use crate::mlx5::wqe::{self, Control, Segment};
-use crate::mlx5::{SendRing, inline};
+use crate::mlx5::{SendRing, wqe};
 use crate::queue::core::ledger::{Finisher, RecordKind, Reporting, SendRecord};
 use crate::queue::core::send::{Backend, SendQueue};
 use crate::sys;
-use crate::verbs::QpKind;
-use crate::work::{Address, Flags, Opcode, Operation, RemoteAddress, RemoteKey, cold_path};
-
-/// The first opcodes of verbs, in its order.
-const SHORT: [Opcode; 5] = [
-    Opcode::Write,
-    Opcode::WriteImmediate,
-    Opcode::Send,
-    Opcode::SendImmediate,
-    Opcode::Read,
-];
-
-/// What follows from the opcode of such a request.
-#[derive(Clone, Copy)]
-#[repr(C, align(16))]
-struct Short {
-    /// Unsignalled, then signalled.
-    kinds: [RecordKind; 2],
-    has_immediate: bool,
-    opcode: u8,
-}
-
-static SHORTS: [Short; SHORT.len()] = {
-    const fn short(index: usize) -> Short {
-        let opcode = SHORT[index];
-        Short {
-            kinds: [
-                kind(opcode.operation(), 1, false),
-                kind(opcode.operation(), 1, true),
-            ],
-            has_immediate: matches!(opcode, Opcode::WriteImmediate | Opcode::SendImmediate),
-            opcode: wqe::opcode(opcode),
-        }
-    }
-    [short(0), short(1), short(2), short(3), short(4)]
-};
+use crate::work::{Flags, Operation, cold_path};
 
 #[inline(always)]
-const fn kind(operation: Operation, blocks: usize, is_signalled: bool) -> RecordKind {
+pub(super) const fn kind(operation: Operation, blocks: usize, is_signalled: bool) -> RecordKind {
     RecordKind {
         reporting: match (is_signalled, blocks) {
             (false, _) => Reporting::ON_FAILURE,
@@ -74,8 +38,11 @@ impl SendQueue {
     ) -> c_int {
         // SAFETY: passed on from the caller.
         unsafe {
-            if !first.is_null() && (*first).next.is_null() && self.write_short::<true>(first) {
-                return 0;
+            if !first.is_null()
+                && (*first).next.is_null()
+                && let Some(way) = self.rules.way_for(first)
+            {
+                return (way.alone)(self, first, refused);
             }
             cold_path();
             self.post_list(first, refused)
@@ -85,7 +52,7 @@ impl SendQueue {
     /// # Safety
     /// As for [`post_like_verbs`](Self::post_like_verbs).
     #[inline(never)]
-    unsafe fn post_list(
+    pub(super) unsafe fn post_list(
         &self,
         mut next: *mut sys::ibv_send_wr,
         refused: *mut *mut sys::ibv_send_wr,
@@ -98,7 +65,10 @@ impl SendQueue {
             }
             let start = self.producer();
             while !next.is_null() {
-                if !self.write_short::<false>(next)
+                if !self
+                    .rules
+                    .way_for(next)
+                    .is_some_and(|way| (way.listed)(self, next))
                     && let Err(Errno(errno)) = self.write_long(next)
                 {
                     (code, *refused) = (errno, next);
@@ -111,95 +81,10 @@ impl SendQueue {
         code
     }
 
-    /// Writes a connected send, write or read of one piece that fits a block, if there is plainly
-    /// room for it. With `RINGS` it is rung too.
-    ///
-    /// # Safety
-    /// As for [`post_like_verbs`](Self::post_like_verbs), of the one request.
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    unsafe fn write_short<const RINGS: bool>(&self, request: *const sys::ibv_send_wr) -> bool {
-        // SAFETY: only the fields that go with the opcode are read, and only the bytes of an inline
-        // piece. Each WQE is at most a block, for which the first test has found room.
-        unsafe {
-            let opcode = (*request).opcode;
-            if opcode >= self.rules.short_opcodes.get()
-                || (*request).num_sge != 1
-                || self.ledger.blocks_in_use() >= self.rules.depth
-            {
-                return false;
-            }
-            let piece = piece(&*(*request).sg_list);
-            if (*request).send_flags & sys::IBV_SEND_INLINE == 0 {
-                if piece.len as i32 <= 0 {
-                    return false;
-                }
-                self.write_block::<RINGS, 1>(request, [wqe::data(piece)]);
-            } else if (1..=inline::room_in(1)).contains(&(piece.len as usize)) {
-                self.write_block::<RINGS, 1>(request, [inline::one_segment(bytes_of(piece))]);
-            } else if (inline::room_in(1) + 1..=inline::room_in(2)).contains(&(piece.len as usize))
-                && piece.len <= self.limits.inline_bytes
-            {
-                self.write_block::<RINGS, 2>(request, inline::two_segments(bytes_of(piece)));
-            } else {
-                return false;
-            }
-        }
-        true
-    }
-
-    /// # Safety
-    /// As for [`write_short`](Self::write_short), which has admitted the request.
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    unsafe fn write_block<const RINGS: bool, const PAYLOAD: usize>(
-        &self,
-        request: *const sys::ibv_send_wr,
-        payload: [Segment; PAYLOAD],
-    ) {
-        // SAFETY: only the direct path opens the short way, and only for those opcodes. The ledger
-        // has a record for each block of the ring, and the caller vouches for the rest.
-        unsafe {
-            let Backend::Direct(ring) = &self.backend else {
-                unreachable_unchecked()
-            };
-            let (opcode, counter) = ((*request).opcode, self.producer());
-            let short: &Short = SHORTS.get_unchecked(opcode as usize);
-            let flags = self.rules.flags_of((*request).send_flags);
-            let kind = short.kinds[usize::from(flags.contains(Flags::SIGNALED))];
-            let place = ring.place(counter);
-            let record = self.ledger.records.at_place(place).as_ptr();
-            ((*record).id, (*record).kind) = ((*request).wr_id, kind);
-            (*record).extra_before = self.rules.extra_blocks.get();
-            self.ledger.producer.set(counter + 1);
-            self.lease_end.set(counter + 1);
-            self.cq.overdraw(1);
-
-            let control = |segments: usize| -> Control {
-                Control {
-                    opcode: short.opcode,
-                    segments,
-                    flags,
-                    immediate: match short.has_immediate {
-                        true => (*request).__bindgen_anon_1.imm_data,
-                        false => 0,
-                    },
-                }
-            };
-            if opcode & sys::IBV_WR_SEND != 0 {
-                return put_block::<RINGS>(ring, counter, control(1 + PAYLOAD), &[], &payload);
-            }
-            let (address, key) = ((*request).wr.rdma.remote_addr, (*request).wr.rdma.rkey);
-            let remote = wqe::remote(RemoteAddress::new(
-                Address::new(address),
-                RemoteKey::new(key),
-            ));
-            put_block::<RINGS>(ring, counter, control(2 + PAYLOAD), &[remote], &payload);
-        }
-    }
-
     /// Any request, without its doorbell on the direct path.
     ///
     /// # Safety
-    /// As for [`write_short`](Self::write_short). No doorbell has been put off.
+    /// As for [`post_like_verbs`](Self::post_like_verbs), of the one request. No doorbell has been put off.
     #[inline(never)]
     unsafe fn write_long(&self, request: *const sys::ibv_send_wr) -> Result<(), Errno> {
         self.readiness.check()?;
@@ -209,7 +94,7 @@ impl SendQueue {
             if self.is_at_depth() {
                 return Err(Errno::NO_ROOM);
             }
-            if self.rules.short_opcodes.get() == 0 {
+            if self.rules.is_shut() {
                 self.end_lease();
             }
             match &self.backend {
@@ -222,7 +107,7 @@ impl SendQueue {
 
     /// Whether as many requests are under way as the program made the queue for.
     #[inline(always)]
-    fn is_at_depth(&self) -> bool {
+    pub(super) fn is_at_depth(&self) -> bool {
         let (blocks, oldest) = (self.ledger.blocks_in_use(), self.ledger.oldest().1.get());
         let extra = self
             .rules
@@ -260,12 +145,10 @@ impl SendQueue {
                 kind(form.operation(), blocks, flags.contains(Flags::SIGNALED)),
             );
         }
-        self.rules.short_opcodes.set(match self.rules.kind {
-            _ if form.changes_window() => 0,
-            QpKind::Reliable => sys::IBV_WR_RDMA_READ + 1,
-            QpKind::Unreliable => sys::IBV_WR_RDMA_READ,
-            _ => 0,
-        });
+        match form.changes_window() {
+            true => self.rules.shut(),
+            false => self.rules.ways.set(Ways::of(self.rules.kind)),
+        }
         Ok(())
     }
 
@@ -282,6 +165,10 @@ impl SendQueue {
         }
         // SAFETY: passed on from the caller.
         unsafe {
+            // A forgotten batch leaves a chain, which must go first.
+            if sender.has_chain() {
+                self.ring_chain(sender);
+            }
             sender.post_verbatim(request, self.producer())?;
             let is_signalled = self
                 .rules
@@ -311,31 +198,5 @@ impl SendQueue {
         self.unspent.set(0);
         self.lease_end.set(self.producer());
         self.cq.overdraw(1);
-    }
-}
-
-/// # Safety
-/// The block at `counter` is free and takes all the segments. If it `RINGS`, no other WQE waits for a
-/// doorbell, and the memory that this one names stays valid until it finishes.
-#[cfg_attr(not(debug_assertions), inline(always))]
-unsafe fn put_block<const RINGS: bool>(
-    ring: &SendRing,
-    counter: u64,
-    control: Control,
-    operands: &[Segment],
-    payload: &[Segment],
-) {
-    let mut writer = ring.writer(counter);
-    writer.keep_in_registers();
-    writer.control(control);
-    for &segment in operands {
-        writer.put(segment);
-    }
-    for &segment in payload {
-        writer.put(segment);
-    }
-    if RINGS {
-        // SAFETY: passed on from the caller.
-        unsafe { writer.ring() };
     }
 }
