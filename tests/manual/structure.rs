@@ -1,10 +1,30 @@
 //! No link is dead, no page is out of reach, and no Rust goes uncompiled.
 
-use crate::page::Page;
+use crate::page::{Page, root};
 
 #[track_caller]
 fn assert_none(faults: &[String]) {
     assert!(faults.is_empty(), "\n{}", faults.join("\n"));
+}
+
+#[test]
+fn every_link_and_anchor_leads_somewhere() {
+    let mut faults = Vec::new();
+    for page in Page::all() {
+        for link in page.links.iter().filter(|link| !link.contains("://")) {
+            let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
+            let target = match file {
+                "" => page.path.clone(),
+                _ => page.path.with_file_name(file),
+            };
+            let is_live = root().join(&target).exists()
+                && (anchor.is_empty() || Page::read(target).anchors.iter().any(|it| it == anchor));
+            if !is_live {
+                faults.push(format!("{}: {link} is dead", page.path.display()));
+            }
+        }
+    }
+    assert_none(&faults);
 }
 
 #[test]
