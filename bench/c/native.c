@@ -101,6 +101,20 @@ static void receive_shared(struct rig *rig) { post_receives(rig, 1); }
 static void poll_sends(struct rig *rig) { poll_round(rig, rig->sends, 0); }
 static void poll_receives(struct rig *rig) { poll_round(rig, rig->receives, 1); }
 
+static void write_halves(struct rig *rig)
+{
+	m5d_qp *qp = rig->sender;
+	uint32_t key = rig->remote_key;
+	m5d_sge halves[] = {
+		m5d_sge_of(rig->source, PAYLOAD / 2, rig->key),
+		m5d_sge_of((char *)rig->source + PAYLOAD / 2, PAYLOAD / 2, rig->key),
+	};
+	int failures = 0;
+	for (size_t i = 0; i < ROUND; i++)
+		failures |= m5d_write_list(qp, halves, 2, m5d_remote_at((uintptr_t)&rig->target[i], key), i, M5D_SIGNALED);
+	rig->failures |= failures;
+}
+
 static void poll_empty(struct rig *rig)
 {
 	m5d_cq *cq = rig->sends;
@@ -237,7 +251,7 @@ static void make_queue_pairs(struct rig *rig, m5d_transport transport)
 {
 	m5d_qp_options options = {
 		.size = sizeof options, .transport = transport, .send_depth = 2 * ROUND,
-		.receive_depth = ROUND, .receive_cq = rig->receives, .srq = rig->shared,
+		.receive_depth = ROUND, .max_gather = 2, .receive_cq = rig->receives, .srq = rig->shared,
 	};
 	m5d_qp_release(rig->sender);
 	m5d_qp_release(rig->receiver);
@@ -335,6 +349,7 @@ const struct peer native_peer = {open_rig, close_rig, (const struct operation[])
 	{"write_inline", nothing, write_each, finish_writes},
 	{"write_inline_7", nothing, write_odd, finish_odd_writes},
 	{"write_inline_64", nothing, write_long, finish_long_writes},
+	{"write_2_pieces", nothing, write_halves, finish_writes},
 	{"send_sge", receive_own, send_each, finish_sends},
 	{"write_inline_x32", nothing, write_batches, finish_writes},
 	{"send_sge_x32", receive_own, send_batches, finish_sends},

@@ -17,7 +17,7 @@ static const uint64_t PATTERN = 0x0123456789abcdefULL;
 struct rig {
 	uint64_t source[ROUND], target[ROUND + OVERHANG];
 	struct objects verbs;
-	struct ibv_sge pieces[BATCH], places[BATCH], word;
+	struct ibv_sge pieces[BATCH], places[BATCH], word, halves[2];
 	struct ibv_send_wr writes[BATCH], messages[BATCH];
 	struct ibv_recv_wr slots[BATCH];
 	uint64_t id_sum;
@@ -205,6 +205,22 @@ static void finish_writes(struct rig *rig)
 static void shorten_writes(struct rig *rig) { rig->word.length = ODD_PAYLOAD; }
 static void lengthen_writes(struct rig *rig) { rig->word.length = LONG_PAYLOAD; }
 
+static void split_writes(struct rig *rig)
+{
+	struct ibv_send_wr *last = &rig->writes[BATCH - 1];
+	for (int i = 0; i < 2; i++)
+		rig->halves[i] = (struct ibv_sge){rig->word.addr + i * PAYLOAD / 2, PAYLOAD / 2, rig->word.lkey};
+	last->sg_list = rig->halves;
+	last->num_sge = 2;
+	last->send_flags = IBV_SEND_SIGNALED;
+}
+
+static void split_inline_writes(struct rig *rig)
+{
+	split_writes(rig);
+	rig->writes[BATCH - 1].send_flags |= IBV_SEND_INLINE;
+}
+
 static void finish_odd_writes(struct rig *rig)
 {
 	complete_sends(rig);
@@ -248,7 +264,7 @@ static struct ibv_qp *create_qp(struct rig *rig)
 	struct ibv_qp_init_attr_ex attributes = {
 		.send_cq = ibv_cq_ex_to_cq(rig->verbs.sends),
 		.recv_cq = ibv_cq_ex_to_cq(rig->verbs.receives),
-		.cap = {ROUND, ROUND, 1, 1, LONG_PAYLOAD},
+		.cap = {ROUND, ROUND, 2, 1, LONG_PAYLOAD},
 		.qp_type = IBV_QPT_RC,
 		.comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
 		.pd = rig->verbs.parent,
@@ -341,6 +357,8 @@ const struct peer verbs_peer = {open_rig, close_rig, (const struct operation[]){
 	{"write_inline", nothing, classic_write, finish_writes},
 	{"write_inline_7", shorten_writes, classic_write, finish_odd_writes},
 	{"write_inline_64", lengthen_writes, classic_write, finish_long_writes},
+	{"write_2_pieces", split_writes, classic_write, finish_writes},
+	{"write_2_inline", split_inline_writes, classic_write, finish_writes},
 	{"send_sge", post_receives, classic_send, finish_sends},
 	{"write_inline_x32", nothing, classic_writes, finish_writes},
 	{"send_sge_x32", post_receives, classic_sends, finish_sends},

@@ -251,7 +251,27 @@ impl WqeWriter<'_> {
         }
     }
 
-    /// As [`ring`](Self::ring), after [`put_bytes`](Self::put_bytes).
+    /// Ends the WQE with `parts` as inline data, of `len` bytes in all.
+    ///
+    /// # Safety
+    /// The WQE [is straight](Self::is_straight) and has room for them.
+    #[inline(always)]
+    pub unsafe fn put_parts<'p>(&mut self, len: u32, parts: impl Iterator<Item = &'p [u8]>) {
+        // SAFETY: passed on from the caller; the count lies in the next segment.
+        unsafe {
+            self.next.cast::<u128>().write(inline::count(len));
+            let mut to = self.next.cast::<u8>().add(inline::COUNT_BYTES);
+            for part in parts {
+                match part.len() <= 32 {
+                    true => copy::short(to, part),
+                    false => copy::long(to, part),
+                }
+                to = to.add(part.len());
+            }
+        }
+    }
+
+    /// As [`ring`](Self::ring), after [`put_bytes`](Self::put_bytes) or [`put_parts`](Self::put_parts).
     ///
     /// # Safety
     /// As for `ring`, and the WQE has so many `blocks`.

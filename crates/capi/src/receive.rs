@@ -7,7 +7,7 @@ use mlx5_direct::{PostError, Sge};
 
 use crate::boundary::{Failure, Result, check_flags, guard, remember};
 use crate::qp::m5d_qp;
-use crate::region::{list, m5d_sge};
+use crate::region::{Room, list, m5d_sge};
 use crate::sending::{AnySender, MORE, wrong_transport};
 use crate::srq::m5d_srq;
 
@@ -130,9 +130,10 @@ pub unsafe extern "C" fn m5d_receive_list(
     flags: u64,
 ) -> c_int {
     need_quickly!(qp).attempt(flags, |qp| {
+        let room = &mut Room::new();
         // SAFETY: the header's contract.
-        let pieces = unsafe { list(pieces, count) }?;
-        on_receiver!(qp, |queue| Ok(receive!(queue, &pieces[..], id, flags)?), else Err(wrong_transport()))
+        let pieces = unsafe { list(room, pieces, count) }?;
+        on_receiver!(qp, |queue| Ok(receive!(queue, pieces, id, flags)?), else Err(wrong_transport()))
     })
 }
 
@@ -164,9 +165,10 @@ pub unsafe extern "C" fn m5d_srq_receive_list(
     flags: u64,
 ) -> c_int {
     need_quickly!(srq).attempt(flags, |srq| {
+        let room = &mut Room::new();
         // SAFETY: the header's contract.
-        let pieces = unsafe { list(pieces, count) }?;
-        Ok(receive!(srq.queue, &pieces[..], id, flags)?)
+        let pieces = unsafe { list(room, pieces, count) }?;
+        Ok(receive!(srq.queue, pieces, id, flags)?)
     })
 }
 

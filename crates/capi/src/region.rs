@@ -84,24 +84,24 @@ impl From<m5d_sge> for Sge {
     }
 }
 
+/// Where a list is put in the engine's form.
+pub(crate) type Room = ArrayVec<Sge, MOST_PIECES>;
+
 /// # Safety
 /// `pieces` is null, or has `count` of them.
 #[inline(always)]
-pub(crate) unsafe fn list(
-    pieces: *const m5d_sge,
-    count: usize,
-) -> Result<ArrayVec<Sge, MOST_PIECES>> {
-    if count > MOST_PIECES {
+pub(crate) unsafe fn list(room: &mut Room, pieces: *const m5d_sge, count: usize) -> Result<&[Sge]> {
+    if count > room.remaining_capacity() {
         return Err(Failure::new(
             M5D_E_TOO_MANY_PIECES,
             "no queue takes a list of more than 64 pieces",
         ));
     }
     // SAFETY: passed on from the caller.
-    Ok(unsafe { array(pieces, count, "pieces") }?
-        .iter()
-        .map(|&piece| piece.into())
-        .collect())
+    for &piece in unsafe { array(pieces, count, "pieces") }? {
+        room.push(piece.into());
+    }
+    Ok(room)
 }
 
 /// A place in a peer's memory. Add to its address to move within the peer's region.

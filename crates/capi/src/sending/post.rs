@@ -12,7 +12,7 @@ use crate::boundary::{Failure, Result, array, call, guard};
 use crate::destination::m5d_destination;
 use crate::qp::m5d_qp;
 use crate::receive::show_receives;
-use crate::region::{list, m5d_remote, m5d_sge};
+use crate::region::{Room, list, m5d_remote, m5d_sge};
 
 #[inline(always)]
 pub(super) fn frame<P: FramePayload>(payload: P, flags: u64) -> Request<op::Frame, P> {
@@ -63,9 +63,10 @@ pub unsafe extern "C" fn m5d_send_list(
 ) -> c_int {
     let qp = need_quickly!(qp);
     post_generally!(qp: Reliable | Unreliable, id, flags in OF_MESSAGES,
+        let room = &mut Room::new();
         // SAFETY: the header's contract.
-        let pieces = unsafe { list(pieces, count) }?;
-        => with_immediate(Request::send(&pieces[..]), flags))
+        let pieces = unsafe { list(room, pieces, count) }?;
+        => with_immediate(Request::send(pieces), flags))
 }
 
 /// Writes `piece` to the peer's memory, on a reliable or unreliable queue pair. With M5D_IMMEDIATE it
@@ -109,9 +110,10 @@ pub unsafe extern "C" fn m5d_write_list(
 ) -> c_int {
     let qp = need_quickly!(qp);
     post_generally!(qp: Reliable | Unreliable, id, flags in OF_MESSAGES,
+        let room = &mut Room::new();
         // SAFETY: the header's contract.
-        let pieces = unsafe { list(pieces, count) }?;
-        => with_immediate(Request::write(&pieces[..], remote.into()), flags))
+        let pieces = unsafe { list(room, pieces, count) }?;
+        => with_immediate(Request::write(pieces, remote.into()), flags))
 }
 
 /// Fills `piece` from the peer's memory, on a reliable queue pair.
@@ -139,9 +141,10 @@ pub unsafe extern "C" fn m5d_read_list(
 ) -> c_int {
     let qp = need_quickly!(qp);
     post_generally!(qp: Reliable, id, flags in OF_READS,
+        let room = &mut Room::new();
         // SAFETY: the header's contract.
-        let pieces = unsafe { list(pieces, count) }?;
-        => Request::read(&pieces[..], remote.into()))
+        let pieces = unsafe { list(room, pieces, count) }?;
+        => Request::read(pieces, remote.into()))
 }
 
 /// Adds `addend` to the aligned 64-bit word at `remote`, on a reliable queue pair, and puts its old

@@ -3,7 +3,7 @@
 //! Nothing is signalled that the program did not ask for, and no post is refused for want of room on
 //! the completion queue. Credits are still counted, so these calls and the native ones can be mixed.
 
-mod one_piece;
+mod case;
 mod poll;
 mod receive;
 mod request;

@@ -45,6 +45,26 @@ impl SendQueue {
                 return (way.alone)(self, first, refused);
             }
             cold_path();
+            self.post_other(first, refused)
+        }
+    }
+
+    /// # Safety
+    /// As for [`post_like_verbs`](Self::post_like_verbs).
+    #[inline(never)]
+    unsafe fn post_other(
+        &self,
+        first: *mut sys::ibv_send_wr,
+        refused: *mut *mut sys::ibv_send_wr,
+    ) -> c_int {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            if !first.is_null()
+                && (*first).next.is_null()
+                && let Some(way) = self.rules.list_way_for(first)
+            {
+                return (way.alone)(self, first, refused);
+            }
             self.post_list(first, refused)
         }
     }
@@ -65,12 +85,14 @@ impl SendQueue {
             }
             let start = self.producer();
             while !next.is_null() {
-                if !self
-                    .rules
-                    .way_for(next)
-                    .is_some_and(|way| (way.listed)(self, next))
-                    && let Err(Errno(errno)) = self.write_long(next)
-                {
+                let is_written = match self.rules.way_for(next) {
+                    Some(way) => (way.listed)(self, next),
+                    None => self
+                        .rules
+                        .list_way_for(next)
+                        .is_some_and(|way| (way.listed)(self, next)),
+                };
+                if !is_written && let Err(Errno(errno)) = self.write_long(next) {
                     (code, *refused) = (errno, next);
                     break;
                 }

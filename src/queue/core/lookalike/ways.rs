@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use super::VerbsRules;
-use super::one_piece::{Case, Payload};
+use super::case::{Case, Payload};
 use crate::queue::core::SendQueue;
 use crate::sys;
 use crate::verbs::QpKind;
@@ -11,7 +11,7 @@ use crate::work::{Flags, Opcode, Shape};
 
 type Request = sys::ibv_send_wr;
 
-/// Both are called as `post_like_verbs` is, for a request of one piece with their opcode and flags.
+/// Both are called as `post_like_verbs` is, for a request that has their place in the table.
 #[derive(Clone, Copy)]
 pub struct Way {
     /// Posts a list of one request, by any means.
@@ -46,25 +46,31 @@ macro_rules! way {
 
 /// The fence, signal, solicit and inline flags of verbs.
 const MIXES: usize = 16;
-type Row = [Way; MIXES];
+
+#[derive(Clone, Copy)]
+struct Row {
+    one_piece: [Way; MIXES],
+    /// For any other number of pieces.
+    list: Way,
+}
 
 /// `registered` and `inline` each have ways without a signal, with one, and for any flags.
-const fn row(registered: [Way; 3], inline: [Way; 3]) -> Row {
-    let (mut row, mut mix) = ([NO_WAY; MIXES], 0);
+const fn row(registered: [Way; 3], inline: [Way; 3], list: Way) -> Row {
+    let (mut one_piece, mut mix) = ([NO_WAY; MIXES], 0);
     while mix < MIXES as u32 {
         let ways = if mix & sys::IBV_SEND_INLINE == 0 {
             registered
         } else {
             inline
         };
-        row[mix as usize] = match mix & !sys::IBV_SEND_INLINE {
+        one_piece[mix as usize] = match mix & !sys::IBV_SEND_INLINE {
             0 => ways[0],
             sys::IBV_SEND_SIGNALED => ways[1],
             _ => ways[2],
         };
         mix += 1;
     }
-    row
+    Row { one_piece, list }
 }
 
 macro_rules! by_flags {
@@ -77,25 +83,36 @@ macro_rules! by_flags {
     };
 }
 
-/// The row of an opcode that can carry inline data, or cannot.
+/// The row of an opcode that can carry inline data, or of an atomic.
 macro_rules! row {
     (message: $is_datagram:literal, $opcode:ident, $shape:ident) => {{
         const CASE: Case = Case::new($is_datagram, Opcode::$opcode, Shape::$shape);
         const LONGER: Way = way!(CASE.of(Payload::InTwoSegments), CASE.of(Payload::InMore) => NO_WAY);
-        row(by_flags!(CASE => NO_WAY), by_flags!(CASE.of(Payload::InOneSegment) => LONGER))
+        const GATHERED: Way = way!(CASE.of(Payload::Gathered) => NO_WAY);
+        let inline = by_flags!(CASE.of(Payload::InOneSegment) => LONGER);
+        row(by_flags!(CASE => NO_WAY), inline, way!(CASE.of(Payload::Listed) => GATHERED))
     }};
-    (fetch: $opcode:ident, $shape:ident) => {
-        row(by_flags!(Case::new(false, Opcode::$opcode, Shape::$shape) => NO_WAY), [NO_WAY; 3])
+    (atomic: $opcode:ident) => {
+        row(by_flags!(Case::new(false, Opcode::$opcode, Shape::Atomic) => NO_WAY), [NO_WAY; 3], NO_WAY)
     };
 }
 
+const READ: Case = Case::new(false, Opcode::Read, Shape::Remote);
 const FRAME: Case = Case::new(false, Opcode::Frame, Shape::Frame);
 
-/// A row for each of the first opcodes of verbs.
-pub struct Ways([Row; sys::IBV_WR_ATOMIC_FETCH_AND_ADD as usize + 1]);
+const OPCODES: usize = sys::IBV_WR_ATOMIC_FETCH_AND_ADD as usize + 1;
+
+/// The rows of the first opcodes of verbs, taken apart so that an index is a shift.
+pub struct Ways {
+    one_piece: [[Way; MIXES]; OPCODES],
+    lists: [Way; OPCODES],
+}
 
 impl Ways {
-    const NONE: Self = Self([[NO_WAY; MIXES]; _]);
+    const NONE: Self = Self {
+        one_piece: [[NO_WAY; MIXES]; OPCODES],
+        lists: [NO_WAY; OPCODES],
+    };
 
     const UNRELIABLE: Self = Self::NONE
         .with(sys::IBV_WR_SEND, row!(message: false, Send, Plain))
@@ -110,15 +127,16 @@ impl Ways {
         );
 
     const RELIABLE: Self = Self::UNRELIABLE
-        .with(sys::IBV_WR_RDMA_READ, row!(fetch: Read, Remote))
         .with(
-            sys::IBV_WR_ATOMIC_CMP_AND_SWP,
-            row!(fetch: CompareSwap, Atomic),
+            sys::IBV_WR_RDMA_READ,
+            row(
+                by_flags!(READ => NO_WAY),
+                [NO_WAY; 3],
+                way!(READ.of(Payload::Listed) => NO_WAY),
+            ),
         )
-        .with(
-            sys::IBV_WR_ATOMIC_FETCH_AND_ADD,
-            row!(fetch: FetchAdd, Atomic),
-        );
+        .with(sys::IBV_WR_ATOMIC_CMP_AND_SWP, row!(atomic: CompareSwap))
+        .with(sys::IBV_WR_ATOMIC_FETCH_AND_ADD, row!(atomic: FetchAdd));
 
     const DATAGRAM: Self = Self::NONE
         .with(sys::IBV_WR_SEND, row!(message: true, Send, Plain))
@@ -132,11 +150,13 @@ impl Ways {
         row(
             by_flags!(FRAME => NO_WAY),
             [way!(FRAME.of(Payload::InMore) => NO_WAY); 3],
+            NO_WAY,
         ),
     );
 
     const fn with(mut self, opcode: sys::ibv_wr_opcode, row: Row) -> Self {
-        self.0[opcode as usize] = row;
+        self.one_piece[opcode as usize] = row.one_piece;
+        self.lists[opcode as usize] = row.list;
         self
     }
 
@@ -158,15 +178,30 @@ impl Ways {
 }
 
 impl VerbsRules {
+    /// The way of a request that has one piece.
+    ///
     /// # Safety
     /// `request` is as `ibv_post_send` needs it.
     #[inline(always)]
     pub(super) unsafe fn way_for(&self, request: *const Request) -> Option<&'static Way> {
         // SAFETY: every request has these fields.
         unsafe {
-            let row = self.ways.get().0.get((*request).opcode as usize)?;
+            let row = self.ways.get().one_piece.get((*request).opcode as usize)?;
             ((*request).num_sge == 1)
                 .then(|| &row[((*request).send_flags | self.forced_flags) as usize % MIXES])
         }
+    }
+
+    /// The way of a request that has any number.
+    ///
+    /// # Safety
+    /// As for [`way_for`](Self::way_for).
+    #[inline(always)]
+    pub(super) unsafe fn list_way_for(&self, request: *const Request) -> Option<&'static Way> {
+        // SAFETY: every request has an opcode.
+        self.ways
+            .get()
+            .lists
+            .get(unsafe { (*request).opcode } as usize)
     }
 }

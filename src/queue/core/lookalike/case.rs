@@ -1,4 +1,4 @@
-//! The short code of the look-alike of `ibv_post_send`, for a request of one piece.
+//! The short code of the look-alike of `ibv_post_send`, for the usual requests.
 //!
 //! It is compiled for each case in [`ways`](super::ways), so all that follows from the case is a constant.
 
@@ -7,21 +7,27 @@ use std::iter;
 
 use super::request::{immediate_of, write_operands};
 use super::send::kind;
-use super::{bytes_of, piece};
+use super::{bytes_of, list, piece, pieces};
 use crate::mlx5::inline::{self, COUNT_BYTES};
 use crate::mlx5::wqe::{self, Control, Segment};
 use crate::mlx5::{WqeWriter, ethernet, overhead};
 use crate::queue::core::send::{Backend, SendQueue};
 use crate::sys;
-use crate::work::{Contents, FRAME_LEAD, Flags, INLINED_HEADER, Opcode, Sge, Shape, Size};
+use crate::work::{
+    Address, Contents, FRAME_LEAD, Flags, INLINED_HEADER, LocalKey, Opcode, Sge, Shape, Size,
+};
 
 /// Where the payload is.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Payload {
     Registered,
+    /// In any number of registered pieces.
+    Listed,
     InOneSegment,
     InTwoSegments,
     InMore,
+    /// In any number of inline pieces.
+    Gathered,
 }
 
 #[derive(Clone, Copy)]
@@ -50,9 +56,9 @@ impl Case {
         Self { payload, ..self }
     }
 
-    /// The segments that `piece` takes, if it is a plain one within the limits.
+    /// The segments that the payload takes, if it is a plain one within the limits.
     #[inline(always)]
-    fn measure(self, queue: &SendQueue, piece: Sge) -> Option<usize> {
+    fn measure(self, queue: &SendQueue, piece: Sge, list: &[sys::ibv_sge]) -> Option<usize> {
         let (is_frame, most) = (self.shape == Shape::Frame, queue.limits.inline_bytes);
         let (len, inlined) = (piece.len, Size::inline(piece.len as usize));
         let (one, two) = (inline::room_in(1) as u32, inline::room_in(2) as u32);
@@ -61,6 +67,11 @@ impl Case {
             Payload::Registered => {
                 (len as i32 > 0 && (self.shape != Shape::Atomic || queue.has_atomics)).then_some(1)
             }
+            Payload::Listed => list
+                .iter()
+                .all(|piece| piece.length as i32 > 0)
+                .then_some(list.len()),
+            Payload::Gathered => (1..=most).contains(&len).then_some(inlined.segments),
             Payload::InOneSegment => (1..=one).contains(&len).then_some(1),
             Payload::InTwoSegments => (one < len && len <= two && len <= most).then_some(2),
             Payload::InMore if len <= two => None,
@@ -74,7 +85,8 @@ impl Case {
     /// Tells whether it wrote the request. If it `rings`, no other WQE waits for a doorbell.
     ///
     /// # Safety
-    /// As for `ibv_post_send`. The request has one piece, and this case's opcode and flags, and the queue's ways are open.
+    /// As for `ibv_post_send`. The request has this case's opcode and flags, and one piece unless it is
+    /// listed. The queue's ways are open.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub unsafe fn write(
         self,
@@ -88,16 +100,40 @@ impl Case {
             let Backend::Direct(ring) = &queue.backend else {
                 unreachable_unchecked()
             };
-            let (piece, rules) = (piece(&*(*request).sg_list), &queue.rules);
-            let Some(payload_segments) = self.measure(queue, piece) else {
+            let (rules, is_listed) = (
+                &queue.rules,
+                matches!(self.payload, Payload::Listed | Payload::Gathered),
+            );
+            let count = if is_listed {
+                (*request).num_sge as u32
+            } else {
+                0
+            };
+            let is_inline = count > 0 && (*request).send_flags & sys::IBV_SEND_INLINE != 0;
+            if count > queue.limits.pieces || is_inline != (self.payload == Payload::Gathered) {
+                return false;
+            }
+            let list = list((*request).sg_list, count as usize);
+            let piece = match is_listed {
+                // It stands for the whole list, which is past every limit if its length does not fit.
+                true => {
+                    let len = list
+                        .iter()
+                        .fold(0, |sum: u32, piece| sum.saturating_add(piece.length));
+                    Sge::new(Address::new(0), len, LocalKey::new(0))
+                }
+                false => piece(&*(*request).sg_list),
+            };
+            let Some(payload_segments) = self.measure(queue, piece, list) else {
                 return false;
             };
             let segments =
                 overhead(self.shape, 3 * usize::from(self.is_datagram)) + payload_segments;
             let (counter, blocks) = (queue.producer(), wqe::blocks(segments));
             let mut writer = ring.writer(counter);
-            let is_long = self.payload == Payload::InMore;
-            if !queue.has_room_for(blocks, rings && !is_long)
+            let is_long = matches!(self.payload, Payload::InMore | Payload::Gathered);
+            let is_fixed = !is_long && !is_listed;
+            if !queue.has_room_for(blocks, rings && is_fixed)
                 || is_long && !writer.is_straight(blocks)
             {
                 return false;
@@ -133,7 +169,7 @@ impl Case {
                     .set(rules.extra_blocks.get().wrapping_add(blocks as u32 - 1));
             }
 
-            if !rings || is_long || blocks == 1 {
+            if !rings || is_long || (is_fixed && blocks == 1) {
                 writer.keep_in_registers();
             }
             writer.control(Control {
@@ -153,6 +189,14 @@ impl Case {
                 [Some(first), Some(second)] => {
                     writer.put(first);
                     writer.put(second);
+                }
+                _ if self.payload == Payload::Gathered => {
+                    writer.put_parts(piece.len, pieces(list).map(|piece| bytes_of(piece)))
+                }
+                _ if is_listed => {
+                    for piece in list {
+                        writer.put(wqe::data(super::piece(piece)));
+                    }
                 }
                 _ => self.copy(
                     piece,
@@ -179,7 +223,9 @@ impl Case {
         // SAFETY: passed on from the caller.
         unsafe {
             match (self.payload, self.shape) {
-                (Payload::InMore, _) | (_, Shape::Frame) => [None, None],
+                (Payload::InMore | Payload::Listed | Payload::Gathered, _) | (_, Shape::Frame) => {
+                    [None, None]
+                }
                 // Whatever length the program gives, libmlx5 has an atomic's result be one word.
                 (_, Shape::Atomic) => [Some(wqe::data(Sge { len: 8, ..piece })), None],
                 (Payload::Registered, _) => [Some(wqe::data(piece)), None],
