@@ -393,6 +393,15 @@ impl<D: Data> Wqe<'_, D> {
         if let (Some(piece), 1) = (self.data.single(), self.size.segments) {
             return put(wqe::data(piece));
         }
+        // With no piece to leave out, this loop unrolls.
+        if let Some(pieces) = self.data.array()
+            && pieces.len() == self.size.segments
+        {
+            for &piece in pieces {
+                put(wqe::data(piece));
+            }
+            return;
+        }
         match self.data.contents() {
             Contents::Inline(bytes) => inline::contiguous(bytes, put),
             Contents::Gathered(parts) => {

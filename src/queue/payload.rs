@@ -39,7 +39,7 @@ pub(super) mod sealed {
 /// | `&[u8; N]`, `&[u8]`, `&[&[u8]]` | copied into the WQE before the call returns | safe |
 /// | [`Buffer`], [`Frozen`], [`BufferList`] | owned by the queue, and given back by the completion | safe |
 /// | [`Slice`] | kept registered by the queue until the completion | safe |
-/// | [`Sge`], `&[Sge]` | the caller's to keep valid | `unsafe` |
+/// | [`Sge`], `&[Sge]`, or the faster `&[Sge; N]` | the caller's to keep valid | `unsafe` |
 ///
 /// An array's length is known at compile time, which makes it the cheapest to post.
 pub trait Payload: sealed::Payload {
@@ -143,7 +143,7 @@ borrowed! {
     [const N: usize] &[&[u8]; N], |parts| parts.as_slice();
     [] Sge, |piece| *piece;
     [] &[Sge], |pieces| *pieces;
-    [const N: usize] &[Sge; N], |pieces| pieces.as_slice();
+    [const N: usize] &[Sge; N], |pieces| **pieces;
 }
 
 macro_rules! owned {

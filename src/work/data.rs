@@ -127,6 +127,12 @@ pub trait Data: Copy {
         None
     }
 
+    /// The payload with any empty pieces, if its type fixes their number.
+    #[inline(always)]
+    fn array(&self) -> Option<&[Sge]> {
+        None
+    }
+
     #[inline(always)]
     fn measure(&self, limits: &Limits) -> Result<Size, PostError> {
         let inline_bytes = match self.contents() {
@@ -250,5 +256,34 @@ impl Data for &[Sge] {
     #[inline(always)]
     fn contents(&self) -> Contents<'_, impl Iterator<Item = Sge>> {
         Contents::Registered(self.iter().copied().filter(|piece| piece.len != 0))
+    }
+}
+
+impl<const N: usize> Data for [Sge; N] {
+    #[inline(always)]
+    fn contents(&self) -> Contents<'_, impl Iterator<Item = Sge>> {
+        Contents::Registered(self.iter().copied().filter(|piece| piece.len != 0))
+    }
+
+    #[inline(always)]
+    fn quick_size(&self, limits: &Limits) -> Option<Size> {
+        let bytes: u64 = self.iter().map(|piece| u64::from(piece.len)).sum();
+        let is_plain = N <= limits.pieces as usize
+            && self.iter().all(|piece| piece.len != 0)
+            && bytes <= limits.message_bytes.into();
+        is_plain.then_some(Size {
+            bytes: bytes as u32,
+            segments: N,
+        })
+    }
+
+    #[inline(always)]
+    fn array(&self) -> Option<&[Sge]> {
+        Some(self)
+    }
+
+    #[inline(always)]
+    fn spilled(&self) -> Self {
+        self.map(|piece| piece.spilled())
     }
 }

@@ -85,7 +85,10 @@ macro_rules! with_sink {
             Form::Sge => run!($memory.sge($pieces[0])),
             Form::Sges => {
                 let list: Vec<_> = $pieces.iter().map(|&piece| $memory.sge(piece)).collect();
-                run!(list.as_slice())
+                match list[..] {
+                    [first, second] => run!(&[first, second]),
+                    _ => run!(list.as_slice()),
+                }
             }
             Form::Slice => run!($memory.arena.slice($pieces[0].range()).unwrap()),
             Form::Buffer => run!($memory.buffer($pieces[0])),

@@ -61,11 +61,7 @@ pub unsafe extern "C" fn m5d_send_list(
     id: u64,
     flags: u64,
 ) -> c_int {
-    let qp = need_quickly!(qp);
-    post_generally!(qp: Reliable | Unreliable, id, flags in OF_MESSAGES,
-        let room = &mut Room::new();
-        // SAFETY: the header's contract.
-        let pieces = unsafe { list(room, pieces, count) }?;
+    post_list!(qp: Reliable | Unreliable, (pieces, count), id, flags in OF_MESSAGES,
         => with_immediate(Request::send(pieces), flags))
 }
 
@@ -108,11 +104,7 @@ pub unsafe extern "C" fn m5d_write_list(
     id: u64,
     flags: u64,
 ) -> c_int {
-    let qp = need_quickly!(qp);
-    post_generally!(qp: Reliable | Unreliable, id, flags in OF_MESSAGES,
-        let room = &mut Room::new();
-        // SAFETY: the header's contract.
-        let pieces = unsafe { list(room, pieces, count) }?;
+    post_list!(qp: Reliable | Unreliable, (pieces, count, remote: m5d_remote), id, flags in OF_MESSAGES,
         => with_immediate(Request::write(pieces, remote.into()), flags))
 }
 
@@ -139,11 +131,7 @@ pub unsafe extern "C" fn m5d_read_list(
     id: u64,
     flags: u64,
 ) -> c_int {
-    let qp = need_quickly!(qp);
-    post_generally!(qp: Reliable, id, flags in OF_READS,
-        let room = &mut Room::new();
-        // SAFETY: the header's contract.
-        let pieces = unsafe { list(room, pieces, count) }?;
+    post_list!(qp: Reliable, (pieces, count, remote: m5d_remote), id, flags in OF_READS,
         => Request::read(pieces, remote.into()))
 }
 

@@ -140,6 +140,55 @@ macro_rules! post_generally {
     };
 }
 
+/// As `post`, for a list. One of a few pieces has a short way on a reliable queue pair.
+macro_rules! post_list {
+    (
+        $qp:ident: $($transport:ident)|+, ($pieces:ident, $count:ident $(, $name:ident: $type:ty)?),
+        $id:ident, $flags:ident in $known:expr, => $request:expr
+    ) => {{
+        #[inline(never)]
+        unsafe extern "C" fn general(
+            $qp: &mut m5d_qp, $pieces: *const m5d_sge, $count: usize, $($name: $type,)? $id: u64, $flags: u64,
+        ) -> c_int {
+            post_generally!($qp: $($transport)|+, $id, $flags in $known,
+                let room = &mut Room::new();
+                // SAFETY: the header's contract.
+                let $pieces = unsafe { list(room, $pieces, $count) }?;
+                => $request)
+        }
+
+        /// # Safety
+        /// There are `COUNT` pieces.
+        #[inline(never)]
+        unsafe extern "C" fn short<const COUNT: usize>(
+            $qp: &mut m5d_qp, $pieces: *const m5d_sge, $count: usize, $($name: $type,)? $id: u64, $flags: u64,
+        ) -> c_int {
+            // SAFETY: the header's contract, and this function's.
+            unsafe {
+                if let AnySender::Reliable(sender) = &mut $qp.sender
+                    && !$pieces.is_null()
+                    && unknown_post_flags($flags, $known | MORE) == 0
+                {
+                    let $pieces = &$pieces.cast::<[m5d_sge; COUNT]>().read().map(Sge::from);
+                    if sender.try_post(marked($request, $id, $flags & $known), false, $flags & MORE != 0) {
+                        return 0;
+                    }
+                }
+                general($qp, $pieces, $count, $($name,)? $id, $flags)
+            }
+        }
+
+        let way = match $count {
+            1 => short::<1>,
+            2 => short::<2>,
+            3 => short::<3>,
+            _ => general,
+        };
+        // SAFETY: each way has the count that it is for.
+        unsafe { way(need_quickly!($qp), $pieces, $count, $($name,)? $id, $flags) }
+    }};
+}
+
 /// The table of `$short`'s ways for inline data. What fills one segment has ways of its own, and so have
 /// the usual sizes of a C struct. The way from 0 to 0 takes any length.
 macro_rules! lengths {

@@ -94,6 +94,24 @@ static void lists(void)
 	EXPECT(a.cq, M5D_OP_SEND, 21);
 }
 
+/* Often enough that most take the short way, in every slot of the ring. */
+static void short_lists(void)
+{
+	for (uint32_t round = 0; round < 600; round++) {
+		size_t count = 1 + round % 2;
+		m5d_sge from[] = {piece(&a, 0, 1 + round), piece(&a, 1 + round, 9), piece(&a, 0, 1)};
+		uint32_t length = from[0].length + (count == 2 ? 9 : 0);
+		fill(a.memory, length, round);
+		OK(m5d_receive(b.qp, piece(&b, 0, 1000), round, 0));
+		OK(m5d_write_list(a.qp, from, count, place(&b, 1000), 0, round % 3 ? 0 : M5D_MORE));
+		OK(m5d_send_list(a.qp, from, count, round, M5D_SIGNALED));
+		received(round, length, round);
+		CHECK(is_filled(b.memory + 1000, length, round));
+		EXPECT(a.cq, M5D_OP_SEND, round);
+		CHECK(m5d_send_list(a.qp, from, 3, 0, 0) == M5D_E_TOO_MANY_PIECES);
+	}
+}
+
 static void reads_and_atomics(void)
 {
 	uint8_t exported[M5D_REGION_BYTES];
@@ -151,6 +169,7 @@ int main(int argc, char **argv)
 		immediates(0xfedcba98, 0);
 		immediates(0x01020304, M5D_MORE);
 		lists();
+		short_lists();
 		the_callers_own_memory();
 		if (transport == M5D_RELIABLE)
 			reads_and_atomics();
