@@ -169,6 +169,8 @@ impl Case {
                     .set(rules.extra_blocks.get().wrapping_add(blocks as u32 - 1));
             }
 
+            // Before the doorbell, after which the device may need the room at once.
+            queue.cq.overdraw_on_ring(1);
             if !rings || is_long || (is_fixed && blocks == 1) {
                 writer.keep_in_registers();
             }
@@ -209,7 +211,6 @@ impl Case {
                 (true, false) => writer.ring(),
                 (false, _) => {}
             }
-            queue.cq.overdraw_on_ring(1);
         }
         true
     }

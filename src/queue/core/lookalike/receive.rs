@@ -34,8 +34,9 @@ impl ReceiveQueue {
                     }
                     self.producer.set($counter);
                     if next.is_null() {
-                        $ring.publish($counter);
+                        // Before the record, after which the device may need the room at once.
                         self.cq.overdraw_on_ring(self.step_over(start));
+                        $ring.publish(self.producer.get());
                         return 0;
                     }
                     cold_path();
