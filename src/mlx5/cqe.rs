@@ -122,12 +122,6 @@ impl Cqe {
         self.op_own & !(OWNER | SOLICITED) == Arrival::SEND.0 << 4
     }
 
-    /// A receive that succeeded, and whose payload is in the CQE or the 64 bytes before it.
-    #[inline(always)]
-    pub fn is_scattered_receive(&self) -> bool {
-        self.scattered().is_some() && self.opcode() != SEND_DONE
-    }
-
     /// A send that was received, with or without immediate data, and whose payload is in the CQE.
     #[inline(always)]
     pub fn is_short_message(&self) -> bool {

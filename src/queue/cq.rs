@@ -61,15 +61,15 @@ impl CompletionQueue {
             let message = format!("compression needs the direct path, but {reason}");
             return Err(Error::unsupported(message));
         }
-        let (
+        let (core, context) = (&worker.core, worker.as_ref().context());
+        CqCore::new(
+            core,
             context,
-            CqOptions {
-                timestamps,
-                compression,
-            },
-        ) = (worker.as_ref().context(), options);
-        CqCore::new(&worker.core, context, capacity, timestamps, compression)
-            .map(|core| Self { core })
+            capacity,
+            options.timestamps,
+            options.compression,
+        )
+        .map(|core| Self { core })
     }
 
     /// The requests that have finished, oldest first, up to [`capacity`](Self::capacity) of them.

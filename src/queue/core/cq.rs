@@ -387,7 +387,10 @@ impl CqCore {
     /// Payloads in CQEs, errors, compression, the engine's own signals, and entries that were taken out of turn.
     #[inline(never)]
     fn take_any(&self) -> Option<Report> {
-        if let Some(report) = self.take_scattered() {
+        if let Some(next) = self.source.peek()
+            && next.cqe.is_short_message()
+            && let Some(report) = self.take_short_message(&next)
+        {
             return Some(report);
         }
         loop {

@@ -11,7 +11,8 @@ impl CqCore {
     #[inline(always)]
     pub(super) fn take_short_message(&self, next: &Peeked) -> Option<Report> {
         let (qp, named) = (self.find_cached(next.cqe.qp_key())?, next.cqe.counter());
-        // SAFETY: as in `take_scattered`.
+        // SAFETY: the CQE is moved past only below. Whoever adopted the queue pair vouched that the
+        // CPU may write its buffers.
         if !unsafe {
             fill_short(
                 qp.receive.first_piece(named)?,
@@ -28,25 +29,6 @@ impl CqCore {
             next.cqe.without_head().details(true),
             None,
         ))
-    }
-
-    /// Takes the next CQE if it is a receive with a payload.
-    #[inline(always)]
-    pub(super) fn take_scattered(&self) -> Option<Report> {
-        let next = self
-            .source
-            .peek()
-            .filter(|next| next.cqe.is_scattered_receive())?;
-        let (qp, named) = (self.find_cached(next.cqe.qp_key())?, next.cqe.counter());
-        // SAFETY: the CQE is moved past only below. Whoever adopted the queue pair vouched that the
-        // CPU may write its buffers.
-        if !unsafe { qp.receive.fill(named, self.source.ring.payload(&next)?) } {
-            return None;
-        }
-        let record = qp.receive.settle_direct(named)?;
-        self.source.advance_past(&next);
-        let details = next.cqe.without_payload().details(true);
-        Some(Report::receive(record, qp, details, None))
     }
 
     /// Copies the payload of the CQE at `position`, if it has one, and fails `notice` if that does
