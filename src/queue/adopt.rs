@@ -36,8 +36,8 @@ impl AdoptOptions {
     /// Vouches that the queue pair was made in a thread domain, all of whose queue pairs this worker
     /// drives. A lone request then goes through BlueFlame.
     ///
-    /// Otherwise its register may be another thread's too, so it gets only 8-byte doorbells, which
-    /// need no lock.
+    /// Otherwise its register may be another thread's too, so it gets only 8-byte doorbells. Those
+    /// are one store each, and take no lock.
     pub const fn private_doorbell(mut self, is_private: bool) -> Self {
         self.private_doorbell = is_private;
         self
